@@ -1,0 +1,1 @@
+"""Serving: requests, pages, scheduler, graphs and the engine."""

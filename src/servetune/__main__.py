@@ -1,0 +1,5 @@
+import sys
+
+from servetune.tuner.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Deciding and recording: config, studies, metrics and tracking."""
