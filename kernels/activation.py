@@ -1,0 +1,36 @@
+"""The gated activation of an MLP, on its fused gate and up projection."""
+
+import torch
+import triton
+import triton.language as tl
+
+_BLOCK = 1024
+
+
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+    """[tokens, 2 * width] to [tokens, width]; the gate is the first half."""
+    return silu_and_mul_triton(gate_up) if gate_up.is_cuda else silu_and_mul_reference(gate_up)
+
+
+def silu_and_mul_reference(gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def silu_and_mul_triton(gate_up: torch.Tensor) -> torch.Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _silu_and_mul_kernel[(tokens, triton.cdiv(width, _BLOCK))](gate_up.contiguous(), out, width, _BLOCK)
+    return out
+
+
+@triton.jit
+def _silu_and_mul_kernel(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = channel < WIDTH
+    gate = tl.load(gate_up + 2 * token * WIDTH + channel, mask=live).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + channel, mask=live).to(tl.float32)
+    tl.store(out + token * WIDTH + channel, gate * tl.sigmoid(gate) * up, mask=live)

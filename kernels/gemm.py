@@ -1,0 +1,107 @@
+"""x @ weight^T with MXFP8 weights: the reference, the native path and the tiled Triton launcher.
+
+`activations` belongs to the model. With "mxfp8", x is rounded to MXFP8 first, on every path alike.
+"""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+from servetune.kernels import gemm_designs, mxfp8
+from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile
+from servetune.kernels.mxfp8 import Mxfp8
+
+_WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_SHARED_COUNTERS = 1 << 14
+
+
+def describe_gpu(device: torch.device) -> Gpu:
+    found = torch.cuda.get_device_properties(device)
+    capability = 10 * found.major + found.minor
+    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def gemm_reference(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> torch.Tensor:
+    """The float64 product of the quantised operands."""
+    if activations == "mxfp8":
+        x = mxfp8.widen_reference(mxfp8.quantize_reference(x), torch.float64)
+    return x.double() @ mxfp8.widen_reference(weight, torch.float64).T
+
+
+def gemm_native(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> torch.Tensor:
+    """The vendor's GEMM, on weights that are widened for this one call."""
+    if activations == "mxfp8":
+        x = mxfp8.round_trip(x)
+    return torch.nn.functional.linear(x, mxfp8.widen(weight, x.dtype))
+
+
+def gemm_triton(x: torch.Tensor, weight: Mxfp8, activations: Activations, tile: Tile) -> torch.Tensor:
+    """Calls with split-K share their arrival counters, so one device runs them on one stream at a time."""
+    if x.shape[1] != weight.shape[1]:
+        raise ValueError(f"x has K={x.shape[1]} and the weight has K={weight.shape[1]}")
+    if tile.design == "diagonal" and activations != "mxfp8":
+        raise ValueError("the diagonal design needs MXFP8 activations")
+    out = x.new_empty(len(x), weight.shape[0])
+    if tile.design == "diagonal":
+        _launch(mxfp8.quantize_triton(x), weight, out, tile)
+    else:
+        _launch(mxfp8.round_trip_triton(x) if activations == "mxfp8" else x.contiguous(), weight, out, tile)
+    return out
+
+
+def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> None:
+    """Compiles bf16 kernels on all cores. A tile that does not compile raises when it is first launched."""
+    with (
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+    ):
+        for shape, tile in tiles:
+            # Only dtypes, alignment, K and N select a kernel, so one row of each operand will do.
+            x = torch.empty(1, shape.k, dtype=torch.bfloat16, device=device)
+            row = Mxfp8(
+                x.new_empty(1, shape.k, dtype=torch.float8_e4m3fn),
+                x.new_empty(1, shape.k // mxfp8.BLOCK, dtype=torch.uint8),
+            )
+            _launch(row if tile.design == "diagonal" else x, row, x.new_empty(1, shape.n), tile, warmup=True)
+
+
+def _launch(
+    x: torch.Tensor | Mxfp8, weight: Mxfp8, out: torch.Tensor, tile: Tile, warmup: bool = False
+) -> None:
+    shape = Shape(out.shape[0], out.shape[1], weight.shape[1])
+    if shape.steps % tile.unroll:
+        raise ValueError(f"unroll {tile.unroll} does not divide the {shape.steps} steps of K={shape.k}")
+    word = _WORD_DTYPES[shape.word]
+    operands: tuple[Any, ...]
+    if isinstance(x, Mxfp8):
+        kernel = gemm_designs.diagonal
+        operands = (x.elements, x.scales.view(word), weight.elements, weight.scales.view(word))
+    else:
+        kernel = gemm_designs.widen
+        operands = (x, weight.codes, weight.scales.view(word))
+    rows, columns = tile.blocks(shape)
+    partials = arrivals = None
+    if tile.split_k > 1:
+        partials = out.new_empty(shape.m, tile.split_k, shape.n, dtype=torch.float32)
+        arrivals = _shared_counters(out.device)
+        if rows * columns > _SHARED_COUNTERS:
+            arrivals = arrivals.new_zeros(rows * columns)
+    kernel.run(
+        *(*operands, out, partials, arrivals, shape.m, shape.n, shape.k),
+        *(shape.word, tile.block_m, tile.block_n, tile.unroll, tile.split_k),
+        grid=(rows, columns, tile.split_k),
+        warmup=warmup,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@cache
+def _shared_counters(device: torch.device) -> torch.Tensor:
+    """Every launch leaves them at zero, which saves a launch to clear them."""
+    return torch.zeros(_SHARED_COUNTERS, dtype=torch.int32, device=device)

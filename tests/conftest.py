@@ -1,0 +1,48 @@
+"""Without --gpu, Triton kernels run in the interpreter. With it, the tests that take `device` run on CUDA."""
+
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
+
+
+def pytest_configure(config):
+    os.environ.pop("SERVETUNE_GEMM_BACKEND", None)
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        needs_gpu = item.get_closest_marker("gpu") is not None
+        return needs_gpu or "device" in item.fixturenames if config.getoption("--gpu") else not needs_gpu
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = [item for item in items if wanted(item)]
+
+
+@pytest.fixture
+def device(request):
+    import torch
+
+    torch.manual_seed(0)
+    if not request.config.getoption("--gpu"):
+        return torch.device("cpu")
+    assert torch.cuda.is_available(), "--gpu was given, but torch finds no CUDA device"
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Saves each tiny checkpoint once: `checkpoints("qwen3")` is its folder."""
+    from functools import cache
+
+    from tiny_models import save_tiny_checkpoint
+
+    return cache(lambda name: save_tiny_checkpoint(name, tmp_path_factory.mktemp(name)))

@@ -1,0 +1,81 @@
+"""Attention and the fused small ops, against their references."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from servetune.kernels import activation, attention, norm, rope
+
+
+def assert_close(actual, expected):
+    tolerance = 2e-2 if actual.dtype == torch.bfloat16 else 2e-5
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def int32(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+@pytest.mark.parametrize("attend", [attention.paged_attention_reference, attention.paged_attention_triton])
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "dim", "page_size", "rows"),
+    [
+        (3, 3, 64, 16, [(0, 1), (15, 1), (16, 1), (130, 1)]),
+        (1, 4, 128, 16, [(70, 1), (0, 67), (9, 4), (33, 18)]),
+        (2, 1, 16, 1, [(3, 70)]),
+        (1, 7, 80, 5, [(11, 10), (0, 1)]),
+        (1, 20, 32, 4, [(6, 1), (2, 1), (0, 1)]),
+        (1, 16, 256, 128, [(140, 1)]),
+    ],
+)
+def test_paged_attention_equals_dense_attention(attend, kv_heads, group, dim, page_size, rows, device, dtype):
+    width = max(-(-(cached + new) // page_size) for cached, new in rows)
+    table = torch.randperm(len(rows) * width, device=device).view(len(rows), width).int()
+    # Groups may be views with a page stride of their own. NaN shows any read of what was never written.
+    pool = torch.full((table.numel(), 2, page_size, kv_heads, dim), torch.nan, dtype=dtype, device=device)
+    keys, values = pool.unbind(1)
+    queries, expected = [], []
+    for pages, (cached, new) in zip(table, rows, strict=True):
+        position = torch.arange(cached + new, device=device)
+        k, v = torch.randn(2, cached + new, kv_heads, dim, device=device).to(dtype)
+        keys[pages[position // page_size], position % page_size] = k
+        values[pages[position // page_size], position % page_size] = v
+        queries.append(torch.randn(new, kv_heads * group, dim, device=device).to(dtype))
+        k, v = (tensor.double().repeat_interleave(group, 1) for tensor in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", queries[-1].double(), k) / dim**0.5
+        scores.masked_fill_(position[None, :] > position[cached:, None], -torch.inf)
+        expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    starts = int32(list(accumulate((new for _, new in rows), initial=0)), device)
+    layout = attention.PagedRows(starts, int32([sum(row) for row in rows], device), table)
+    assert_close(attend(torch.cat(queries), keys, values, layout), torch.cat(expected).to(dtype))
+
+
+@pytest.mark.parametrize("hidden", [24, 576, 4096])
+@pytest.mark.parametrize("first_layer", [False, True])
+def test_add_rms_norm(hidden, first_layer, device, dtype):
+    residual, update = torch.randn(2, 5, hidden, device=device).to(dtype)
+    arguments = (residual, None if first_layer else update, torch.randn(hidden, device=device).to(dtype), 0.1)
+    ours, reference = norm.add_rms_norm_triton(*arguments), norm.add_rms_norm_reference(*arguments)
+    assert torch.equal(ours[0], reference[0])
+    assert_close(ours[1], reference[1])
+
+
+@pytest.mark.parametrize("width", [7, 1536])
+def test_silu_and_mul(width, device, dtype):
+    gate_up = (5 * torch.randn(3, 2 * width, device=device)).to(dtype)
+    assert_close(activation.silu_and_mul_triton(gate_up), activation.silu_and_mul_reference(gate_up))
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "dim"), [(3, 3, 64), (2, 1, 80), (1, 7, 128)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_store(kv_heads, group, dim, normed, device, dtype):
+    qkv = torch.randn(4, (group + 2) * kv_heads * dim, device=device).to(dtype)
+    angles = 7 * torch.rand(4, dim // 2, device=device)
+    where = int32([2, 2, 0, 1], device), int32([3, 4, 0, 3], device)
+    places = rope.TokenPlaces(angles.cos(), angles.sin(), *where)
+    norms = rope.HeadNorms(*torch.randn(2, dim, device=device).to(dtype), 0.1) if normed else None
+    our_pool, reference_pool = torch.zeros(2, 3, 2, 5, kv_heads, dim, dtype=dtype, device=device)
+    ours = rope.rope_and_store_triton(qkv, *our_pool.unbind(1), places, norms)
+    assert_close(ours, rope.rope_and_store_reference(qkv, *reference_pool.unbind(1), places, norms))
+    assert_close(our_pool, reference_pool)
