@@ -1,0 +1,53 @@
+"""Decode graphs for a list of batch sizes. On the CPU the same padded program runs in place of a replay."""
+
+from collections.abc import Sequence
+
+import torch
+
+from servetune.kernels.timing import capture
+from servetune.runtime.batch import upload
+from servetune.runtime.linear import Gemm
+from servetune.runtime.step import StepProgram, StepResult
+
+
+class DecodeGraphs:
+    def __init__(self, program: StepProgram, gemm: Gemm, sizes: Sequence[int], padding: bool) -> None:
+        self._program = program
+        self._gemm = gemm
+        self._sizes = sorted(sizes)
+        self._padding = padding
+        self._device = program.model.device
+        largest = max(sizes, default=0)
+        self._slots = upload([program.table.padding_slot] * largest, self._device)
+        self._query_starts = upload(range(largest + 1), self._device)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._results: dict[int, StepResult] = {}
+        if self._device.type == "cuda":
+            pool = torch.cuda.graph_pool_handle()
+            for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
+                self._capture(size, pool)
+
+    def size_for(self, batch: int) -> int | None:
+        """The graph that serves a batch, or None if the batch runs eagerly."""
+        size = next((size for size in self._sizes if size >= batch), None)
+        return size if self._padding or size == batch else None
+
+    def replay(self, slots: Sequence[int], size: int) -> StepResult:
+        """The result has `size` rows. It holds until the next replay of any size, as graphs share a pool."""
+        padded = [*slots, *[self._program.table.padding_slot] * (size - len(slots))]
+        self._slots[:size] = upload(padded, self._device)
+        if self._device.type != "cuda":
+            return self.run_uncaptured(size)
+        self._graphs[size].replay()
+        return self._results[size]
+
+    def run_uncaptured(self, size: int) -> StepResult:
+        """What a graph holds, launched op by op on the slots of the last replay."""
+        return self._program(self._slots[:size], self._query_starts[: size + 1], size, self._gemm)
+
+    def _capture(self, size: int, pool: object) -> None:
+        def run() -> None:
+            self._results[size] = self.run_uncaptured(size)
+
+        self._graphs[size] = capture(run, pool)
+        self._graphs[size].replay()  # the first replay uploads the graph, and no request should pay for it

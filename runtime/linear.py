@@ -1,0 +1,88 @@
+"""Linear layers, and the choice of GEMM for those with MXFP8 weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from servetune.kernels.gemm import describe_gpu, gemm_native, gemm_triton
+from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile, default_tile
+from servetune.kernels.mxfp8 import Mxfp8
+
+Backend = Literal["auto", "native", "triton"]
+
+
+@dataclass(frozen=True)
+class NativeGemm:
+    activations: Activations
+
+    def __call__(self, x: torch.Tensor, weight: Mxfp8) -> torch.Tensor:
+        return gemm_native(x, weight, self.activations)
+
+
+@dataclass(frozen=True)
+class TritonGemm:
+    activations: Activations
+    tiles: Mapping[Shape, Tile]  # by bucket
+    gpu: Gpu
+    launched: dict[Shape, Tile] = field(default_factory=dict)
+
+    def tile(self, shape: Shape) -> Tile:
+        return self.tiles.get(shape.bucket()) or default_tile(shape, self.gpu)
+
+    def __call__(self, x: torch.Tensor, weight: Mxfp8) -> torch.Tensor:
+        bucket = Shape(len(x), *weight.shape).bucket()
+        if bucket not in self.launched:
+            self.launched[bucket] = self.tile(bucket)
+        return gemm_triton(x, weight, self.activations, self.launched[bucket])
+
+
+Gemm = NativeGemm | TritonGemm
+
+
+@dataclass(frozen=True)
+class GemmRoutes:
+    in_graphs: Gemm
+    eager: Gemm
+    fallback: str | None = None  # why the Triton kernel was wanted and could not run
+
+
+def triton_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "the Triton GEMM needs a GPU"
+    if dtype != torch.bfloat16:
+        return "the Triton GEMM needs model.dtype=bfloat16"
+    return None
+
+
+def route_gemms(
+    backend: Backend,
+    activations: Activations,
+    tiles: Mapping[Shape, Tile],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> GemmRoutes:
+    native = NativeGemm(activations)
+    if backend == "native":
+        return GemmRoutes(native, native)
+    if obstacle := triton_obstacle(dtype, device):
+        return GemmRoutes(native, native, obstacle)
+    tiled = TritonGemm(activations, tiles, describe_gpu(device))
+    return GemmRoutes(tiled, tiled if backend == "triton" else native)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Projections that share an input. Neighbours that are stored alike are fused into one weight."""
+
+    weights: tuple[torch.Tensor | Mxfp8, ...]
+    bias: torch.Tensor | None = None
+
+    def __call__(self, x: torch.Tensor, gemm: Gemm) -> torch.Tensor:
+        parts = [
+            gemm(x, weight) if isinstance(weight, Mxfp8) else torch.nn.functional.linear(x, weight)
+            for weight in self.weights
+        ]
+        out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return out if self.bias is None else out.add_(self.bias)

@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.runtime.linear import NativeGemm, TritonGemm, route_gemms
+from servetune.runtime.step_costs import HeldBatch, step_costs
+from tiny_models import generate, load, make_engine, random_prompts
+
+
+def worst_row_error(actual, expected):
+    return ((actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max().item()
+
+
+def replay_errors(engine, prompts):
+    """For each batch size that has a graph: its replay against the eager step, which has no padding."""
+    held, errors = HeldBatch(engine, prompts), {}
+    for batch in range(1, len(prompts) + 1):
+        if size := engine.graphs.size_for(batch):
+            replayed = engine.graphs.replay(held.rewound(batch), size).hidden[:batch].clone()
+            held.rewound(batch)
+            if replayed.is_cuda:
+                assert torch.equal(engine.graphs.run_uncaptured(size).hidden[:batch], replayed)
+            errors[batch] = worst_row_error(
+                replayed, engine.run_eagerly(held.rewound(batch), [1] * batch).hidden
+            )
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"), [(True, [2, 2, 4, 4, None]), (False, [None, 2, None, 4, None])]
+)
+def test_batches_go_to_the_smallest_graph_that_serves_them(padding, expected, checkpoints, device):
+    engine = make_engine(load(checkpoints("llama"), device), graph_sizes=(4, 2), padding=padding)
+    assert [engine.graphs.size_for(batch) for batch in range(1, 6)] == expected
+
+
+@pytest.mark.parametrize("sizes", [(1, 2, 4, 8, 24), tuple(range(1, 21))], ids=["padded", "exact"])
+@pytest.mark.parametrize(
+    ("dtype", "quantized", "limit"),
+    [(torch.float32, False, 1e-4), (torch.bfloat16, False, 5e-2), (torch.bfloat16, True, 5e-2)],
+)
+def test_replay_agrees_with_eager_at_every_size(sizes, dtype, quantized, limit, checkpoints, device):
+    model = load(checkpoints("qwen3"), device, dtype, quantized)
+    errors = replay_errors(make_engine(model, max_batch=20, graph_sizes=sizes), random_prompts(20))
+    assert len(errors) == 20
+    assert max(errors.values()) < limit
+
+
+def test_step_costs_cover_sizes_that_the_pool_cannot_fill(checkpoints, device):
+    engine = make_engine(load(checkpoints("llama"), device), pages=20, graph_sizes=(1, 5, 12))
+    costs = dict(step_costs(engine, random_prompts(8)))
+    assert list(costs) == [1, 5, 12]
+    assert min(costs.values()) > 0
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_without_a_gpu_the_backend_falls_back_and_says_why(backend):
+    routes = route_gemms(backend, "mxfp8", {}, torch.bfloat16, torch.device("cpu"))
+    assert routes.in_graphs == routes.eager == NativeGemm("mxfp8")
+    assert routes.fallback == "the Triton GEMM needs a GPU"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "in_graphs", "eager"),
+    [
+        ("auto", TritonGemm, NativeGemm),
+        ("triton", TritonGemm, TritonGemm),
+        ("native", NativeGemm, NativeGemm),
+    ],
+)
+def test_auto_uses_the_triton_gemm_in_graphs_only(backend, in_graphs, eager, device):
+    routes = route_gemms(backend, "bf16", {}, torch.bfloat16, device)
+    assert (type(routes.in_graphs), type(routes.eager), routes.fallback) == (in_graphs, eager, None)
+
+
+@pytest.mark.gpu
+def test_graphs_launch_the_tables_tiles_and_defaults_elsewhere(checkpoints, device):
+    model = load(checkpoints("llama"), device, torch.bfloat16, quantized=True)
+    shape, tile = Shape(8, 256, 96), Tile("diagonal", 8, 64, 1, 3, 4, 2)
+    engine = make_engine(model, graph_sizes=(4,), activations="mxfp8", tiles={shape: tile})
+    assert all(len(tokens) == 8 for tokens in generate(engine, random_prompts(4), 8))
+    launched = engine.gemms.in_graphs.launched
+    assert launched.pop(shape) == tile
+    assert {(other.m, used.design) for other, used in launched.items()} == {(8, "widen")}
+
+
+@pytest.mark.gpu
+def test_a_graph_that_differs_from_eager_execution_is_not_timed(checkpoints, monkeypatch, device):
+    model = load(checkpoints("llama"), device)
+    engine, forward = make_engine(model, graph_sizes=(2,)), model.forward
+    monkeypatch.setattr(model, "forward", lambda *arguments: forward(*arguments).flip(1))
+    with pytest.raises(RuntimeError, match="size 2 differs from eager"):
+        dict(step_costs(engine, random_prompts(2)))

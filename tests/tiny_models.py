@@ -1,0 +1,153 @@
+"""Tiny random checkpoints, saved by transformers, and helpers to serve them."""
+
+import json
+import random
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from servetune.kernels import mxfp8
+from servetune.runtime.engine import Engine, EngineSettings
+from servetune.runtime.kv import KVCache
+from servetune.runtime.linear import route_gemms
+from servetune.runtime.models.source import FAMILIES, ModelSource
+from servetune.runtime.request import Request
+
+VOCAB = 260
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# Every registered model type is tested as it comes, and these add what a plain config leaves out.
+ARCHITECTURES = {model_type: {"model_type": model_type} for model_type in FAMILIES} | {
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "llama3_rope_sharded": {"model_type": "llama", "rope_parameters": _LLAMA3_ROPE},
+    "llama_biased_tied": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 6,
+    },
+}
+MXFP8_FORMATS = ("minimax", "modelopt", "modelopt_side_file", "compressed_tensors")
+
+
+def save_tiny_checkpoint(name, folder):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SIZES | ARCHITECTURES[name]))
+    with torch.no_grad():  # stock initialisation leaves norms at one and biases at zero, which hides faults
+        for tensor_name, tensor in model.named_parameters():
+            tensor.normal_(float("norm" in tensor_name), 0.2)
+    model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "1GB")
+    _byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}[{{ m.content }}]{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def convert_to_mxfp8(folder, producer, left_out=("lm_head",)):
+    """Rewrites a checkpoint as `producer` stores MXFP8, and returns the values that it now holds."""
+    tensors = load_file(folder / "model.safetensors")
+    values = {name: tensor.clone() for name, tensor in tensors.items()}
+    for name in [n for n in tensors if n.endswith(("proj.weight", "lm_head.weight"))]:
+        if name.removesuffix(".weight") not in left_out:
+            matrix = mxfp8.quantize(tensors[name])
+            tensors[name] = matrix.elements
+            tensors[name + ("_scale_inv" if producer == "minimax" else "_scale")] = matrix.scales
+            values[name] = matrix.elements.float() * torch.exp2(matrix.scales - 127.0).repeat_interleave(
+                32, 1
+            )
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    modelopt = {"quant_algo": "MXFP8", "exclude_modules": left_out, "kv_cache_quant_algo": None}
+    scheme = {
+        "num_bits": 8,
+        "type": "float",
+        "strategy": "group",
+        "group_size": 32,
+        "scale_dtype": "torch.uint8",
+    }
+    declared = {
+        "minimax": {"quant_method": "mxfp8", "ignored_layers": left_out, "weight_block_size": [1, 32]},
+        "modelopt": {"quant_method": "modelopt", **modelopt},
+        "compressed_tensors": {
+            "quant_method": "compressed-tensors",
+            "format": "mxfp8-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
+            "ignore": left_out,
+        },
+    }
+    if producer == "modelopt_side_file":
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": modelopt}))
+    else:
+        edit_json(folder / "config.json", quantization_config=declared[producer])
+    return values
+
+
+def random_prompts(count, longest=40, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(256), k=rng.randint(1, longest)) for _ in range(count)]
+
+
+def load(path, device, dtype=torch.float32, quantized=False):
+    return ModelSource(str(path)).load(dtype, device, quantized)
+
+
+def make_engine(model, pages=200, page_size=4, backend="auto", activations="bf16", tiles=None, **settings):
+    defaults = {"context": 80, "max_batch": 8, "prefill_chunk": 256, "graph_sizes": (), "padding": True}
+    kv = KVCache(model.kv_groups, pages, page_size, model.device)
+    gemms = route_gemms(backend, activations, tiles or {}, model.dtype, model.device)
+    return Engine(model, kv, gemms, EngineSettings(**defaults | settings))
+
+
+def generate(engine, prompts, max_tokens, stop_tokens=frozenset()):
+    requests = [Request(prompt, max_tokens, stop_tokens, seed) for seed, prompt in enumerate(prompts)]
+    for request in requests:
+        engine.submit(request)
+    while not engine.idle:
+        engine.step()
+    return [request.output for request in requests]
+
+
+def transformers_greedy(model, prompts, max_tokens, stop_tokens=None):
+    options = {
+        "max_new_tokens": max_tokens,
+        "do_sample": False,
+        "eos_token_id": stop_tokens,
+        "pad_token_id": 0,
+    }
+    rows = (torch.tensor([prompt]) for prompt in prompts)
+    return [
+        model.generate(row, attention_mask=torch.ones_like(row), **options)[0, row.shape[1] :].tolist()
+        for row in rows
+    ]
