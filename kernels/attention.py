@@ -35,11 +35,10 @@ def paged_attention_reference(
         pages = rows.page_table[row, : math.ceil(length / keys.shape[1])]
         k, v = (cache.index_select(0, pages).flatten(0, 1)[:length] for cache in (keys, values))
         positions = torch.arange(length, device=queries.device)
-        out[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            *(tensor.transpose(0, 1)[None] for tensor in (queries[start:end], k, v)),
-            attn_mask=positions[None, :] <= positions[length - (end - start) :, None],
-            enable_gqa=True,
-        )[0].transpose(0, 1)
+        visible = positions[None, :] <= positions[length - (end - start) :, None]
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries[start:end], k, v))
+        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        out[start:end] = attended[0].transpose(0, 1)
     return out
 
 

@@ -21,7 +21,7 @@ _SHARED_COUNTERS = 1 << 14
 
 
 def describe_gpu(device: torch.device) -> Gpu:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks the opt-in limit
     capability = 10 * found.major + found.minor
     return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
@@ -33,11 +33,18 @@ def gemm_reference(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> 
     return x.double() @ mxfp8.widen_reference(weight, torch.float64).T
 
 
+def gemm_dense(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The vendor's GEMM."""
+    if not x.is_cuda and len(x) <= 64:  # CPU libraries stream the left operand, and repack the right one
+        return (weight @ x.T).T.contiguous()
+    return torch.nn.functional.linear(x, weight)
+
+
 def gemm_native(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> torch.Tensor:
     """The vendor's GEMM, on weights that are widened for this one call."""
     if activations == "mxfp8":
         x = mxfp8.round_trip(x)
-    return torch.nn.functional.linear(x, mxfp8.widen(weight, x.dtype))
+    return gemm_dense(x, mxfp8.widen(weight, x.dtype))
 
 
 def gemm_triton(x: torch.Tensor, weight: Mxfp8, activations: Activations, tile: Tile) -> torch.Tensor:
@@ -98,6 +105,7 @@ def _launch(
         warmup=warmup,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **({} if isinstance(x, Mxfp8) else {"SKINNY": tile.design == "skinny"}),
     )
 
 

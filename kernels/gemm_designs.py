@@ -1,8 +1,7 @@
 """Device code of the MXFP8 GEMM, out[M, N] = x[M, K] @ weight[N, K]^T.
 
-In both designs the weights are the left operand, so a small M costs few tensor-core columns. K advances
-in steps of WORD scale blocks, whose scales one load fetches as a word: byte-wide loads cannot be
-pipelined. Rows past M or N re-read the last row, which keeps masks out of the loop.
+K advances in steps of WORD scale blocks, whose scales one load fetches as a word: byte-wide loads cannot
+be pipelined. Rows past M or N re-read the last row, which keeps masks out of the loop.
 """
 
 import triton
@@ -46,23 +45,34 @@ def widen(
     BLOCK_N: tl.constexpr,
     UNROLL: tl.constexpr,
     SPLIT: tl.constexpr,
+    SKINNY: tl.constexpr,
 ) -> None:
-    """bf16 tensor cores, on weights that are widened and scaled in registers."""
+    """bf16 tensor cores, on weights that are widened and scaled in registers.
+
+    The weights are the left operand of Hopper's wgmma, for which they pass through shared memory again
+    once widened. SKINNY puts the few rows of x on the left instead. That selects mma.sync, whose
+    operands are widened in the registers that it reads.
+    """
     STEP: tl.constexpr = 32 * WORD
     m = tl.minimum(tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), M - 1).to(tl.int64)
     n = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64)
     k = tl.arange(0, STEP)
     first, last = _share_of_k(K // STEP // UNROLL, SPLIT)
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    total = tl.zeros((BLOCK_M, BLOCK_N) if SKINNY else (BLOCK_N, BLOCK_M), tl.float32)
     for iteration in range(first, last):
         for offset in tl.static_range(UNROLL):
             step = iteration * UNROLL + offset
-            codes = tl.load(weight + n[:, None] * K + k[None, :] + step * STEP)
             words = tl.load(weight_scales + n * (K // STEP) + step).to(tl.int32)
-            inputs = tl.load(x + m[None, :] * K + k[:, None] + step * STEP)
-            scales = _scale_of_each_element(words, BLOCK_N, WORD)
-            total = tl.dot(_widened(codes, scales, inputs.dtype), inputs, total, input_precision="ieee")
-    _finish(total, out, partials, arrivals, M, N, BLOCK_M, BLOCK_N, SPLIT)
+            codes = tl.load(weight + n[:, None] * K + k[None, :] + step * STEP)
+            if SKINNY:
+                inputs = tl.load(x + m[:, None] * K + k[None, :] + step * STEP)
+                weights = _widened(codes, _scales_by_joins(words, BLOCK_N, WORD), inputs.dtype)
+                total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
+            else:
+                inputs = tl.load(x + m[None, :] * K + k[:, None] + step * STEP)
+                weights = _widened(codes, (words[:, None] >> (8 * (k[None, :] // 32))) & 255, inputs.dtype)
+                total = tl.dot(weights, inputs, total, input_precision="ieee")
+    _finish(tl.trans(total) if SKINNY else total, out, partials, arrivals, M, N, BLOCK_M, BLOCK_N, SPLIT)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -108,9 +118,8 @@ def diagonal(
 
 
 @triton.jit
-def _scale_of_each_element(words: tl.tensor, ROWS: tl.constexpr, WORD: tl.constexpr) -> tl.tensor:
-    """Spreads the bytes by joins. Shifting by an arange would pin the widening to the load's layout,
-    and send the widened weights through shared memory a second time."""
+def _scales_by_joins(words: tl.tensor, ROWS: tl.constexpr, WORD: tl.constexpr) -> tl.tensor:
+    """Each element's scale byte. An arange here would pin the widening to the layout of the load."""
     if WORD == 4:
         scales = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
     elif WORD == 2:

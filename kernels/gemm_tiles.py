@@ -1,11 +1,12 @@
 """Which MXFP8 GEMM tiles are legal for a shape on a GPU, and which to use untuned. No torch here."""
 
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Activations = Literal["bf16", "mxfp8"]
-Design = Literal["widen", "diagonal"]
+Design = Literal["widen", "skinny", "diagonal"]
 
 _SMALLEST_BUCKET = 8
 _MAX_ACCUMULATORS_PER_THREAD = 128
@@ -67,11 +68,11 @@ class Tile:
 def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
     """The tiles worth trying, the default first. Each is right at every M; they are sized for this one."""
     rows = min(shape.bucket().m, 256)
-    heights: list[tuple[Design, int]] = [("widen", rows)]
+    heights: list[tuple[Design, int]] = [("widen", rows)] if rows > 16 else []
     if rows >= 128:
         heights.append(("widen", rows // 2))
     if rows <= 32:
-        heights.append(("diagonal", rows))
+        heights += [("skinny", rows), ("diagonal", rows)]
     if shape.m <= 4:
         heights.append(("diagonal", 4))
     tiles = (
@@ -93,13 +94,13 @@ def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
 
 
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
-    """A rule that needs no measurement: split K until each multiprocessor has about three programs."""
+    """A rule that needs no measurement: split K until every multiprocessor is as full as it can be."""
     block_m = min(shape.bucket().m, 128 if gpu.shared_bytes > 128 << 10 else 64)
-    block_n, warps, stages = (64, 4, 4) if block_m <= 32 else (128, 8, 3)
-    rows, columns = Tile("widen", block_m, block_n, 1, 1, warps, stages).blocks(shape.bucket())
-    programs = (3 if block_m <= 32 else 1) * gpu.multiprocessors
-    split_k = max(1, min(programs // (rows * columns), shape.k // 512, 8))
-    return Tile("widen", block_m, block_n, 1, split_k, warps, stages)
+    design: Design = "skinny" if block_m <= 16 else "widen"
+    block_n, warps, resident = (64, 4, 3) if block_m <= 64 else (128, 8, 1)
+    unsplit = Tile(design, block_m, block_n, unroll=1, split_k=1, warps=warps, stages=3)
+    split_k = resident * gpu.multiprocessors // math.prod(unsplit.blocks(shape.bucket()))
+    return replace(unsplit, split_k=max(1, min(split_k, shape.k // 512, 8)))
 
 
 def objection(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from servetune.kernels.gemm import describe_gpu, gemm_native, gemm_triton
+from servetune.kernels.gemm import describe_gpu, gemm_dense, gemm_native, gemm_triton
 from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile, default_tile
 from servetune.kernels.mxfp8 import Mxfp8
 
@@ -81,8 +81,7 @@ class Linear:
 
     def __call__(self, x: torch.Tensor, gemm: Gemm) -> torch.Tensor:
         parts = [
-            gemm(x, weight) if isinstance(weight, Mxfp8) else torch.nn.functional.linear(x, weight)
-            for weight in self.weights
+            gemm(x, weight) if isinstance(weight, Mxfp8) else gemm_dense(x, weight) for weight in self.weights
         ]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return out if self.bias is None else out.add_(self.bias)

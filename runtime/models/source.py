@@ -26,12 +26,12 @@ class ModelSource:
         self._random_weights = random_weights
         self._is_preset = random_weights and path in _PRESETS
         stored = _PRESETS[path] if self._is_preset else self._files.json("config.json", required=True)
-        self._config = _checked_config(stored, path)
-        self.context_limit: int = self._config.max_position_embeddings
-        self.vocab_size: int = self._config.vocab_size
+        self.config = _checked_config(stored, path)
+        self.context_limit: int = self.config.max_position_embeddings
+        self.vocab_size: int = self.config.vocab_size
         quantization = stored.get("quantization_config") or self._optional("hf_quant_config.json")
         self.stored_mxfp8 = _declares_mxfp8(quantization, path)
-        stop = self._optional("generation_config.json").get("eos_token_id", self._config.eos_token_id)
+        stop = self._optional("generation_config.json").get("eos_token_id", self.config.eos_token_id)
         self.stop_tokens = frozenset(stop if isinstance(stop, list) else [] if stop is None else [stop])
 
     @cached_property
@@ -52,7 +52,7 @@ class ModelSource:
             weights = RandomWeights(dtype, device, quantized, seed)
         else:
             weights = CheckpointWeights(dtype, device, quantized, self._files, self.stored_mxfp8)
-        model: Model = FAMILIES[self._config.model_type].Decoder(self._config, weights)
+        model: Model = FAMILIES[self.config.model_type].Decoder(self.config, weights)
         return model
 
     def _optional(self, name: str) -> dict[str, Any]:

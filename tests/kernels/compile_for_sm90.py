@@ -53,7 +53,7 @@ def launch_gemms():
         )
         default, *others = legal_tiles(shape, "mxfp8", H100)
         gemm.gemm_triton(bf16(shape.m, shape.k), weight, "bf16", default)
-        for design in ("widen", "diagonal"):
+        for design in ("widen", "skinny", "diagonal"):
             if tiles := [tile for tile in others if tile.design == design]:
                 gemm.gemm_triton(bf16(shape.m, shape.k), weight, "mxfp8", rng.choice(tiles))
     mxfp8.widen_triton(weight, torch.bfloat16)

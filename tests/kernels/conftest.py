@@ -1,6 +1,5 @@
 import pytest
 import torch
-from triton.runtime import interpreter
 
 
 @pytest.fixture
@@ -12,6 +11,8 @@ def dtype(device):
 @pytest.fixture(autouse=True)
 def scalar_loop_bounds(monkeypatch):
     """Triton 3.6's interpreter takes int() of a one-element array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter  # only once TRITON_INTERPRET is set
+
     patch_tensor = interpreter._patch_lang_tensor
 
     def patched(tensor, scope):

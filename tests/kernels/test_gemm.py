@@ -11,7 +11,7 @@ from servetune.kernels.mxfp8 import Mxfp8
 
 H100 = Gpu("H100", 90, 132, 232448)
 A10 = Gpu("A10", 86, 72, 101376)
-MODES = [("bf16", "widen"), ("mxfp8", "widen"), ("mxfp8", "diagonal")]
+MODES = [("bf16", "widen"), ("bf16", "skinny"), ("mxfp8", "widen"), ("mxfp8", "diagonal")]
 M3_SHAPES = [(9216, 6144), (6144, 8192), (24576, 6144), (6144, 12288), (6144, 6144), (6144, 3072)]
 
 
@@ -109,8 +109,8 @@ def test_default_tile_is_always_legal_and_the_mode_limits_the_designs(gpu):
             rng.randint(1, 1 << rng.randint(0, 13)), rng.randint(1, 30000), 32 * rng.randint(1, 500)
         )
         assert objection(default_tile(shape, gpu), shape, "bf16", gpu) is None
-    shape = Shape(16, 6144, 6144)
-    assert {tile.design for tile in legal_tiles(shape, "bf16", gpu)} == {"widen"}
+    shape = Shape(32, 6144, 6144)
+    assert {tile.design for tile in legal_tiles(shape, "bf16", gpu)} == {"widen", "skinny"}
     assert ("diagonal" in {tile.design for tile in legal_tiles(shape, "mxfp8", gpu)}) == (gpu is H100)
 
 

@@ -82,7 +82,7 @@ def test_graphs_launch_the_tables_tiles_and_defaults_elsewhere(checkpoints, devi
     assert all(len(tokens) == 8 for tokens in generate(engine, random_prompts(4), 8))
     launched = engine.gemms.in_graphs.launched
     assert launched.pop(shape) == tile
-    assert {(other.m, used.design) for other, used in launched.items()} == {(8, "widen")}
+    assert {(other.m, used.design) for other, used in launched.items()} == {(8, "skinny")}
 
 
 @pytest.mark.gpu
