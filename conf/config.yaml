@@ -1,0 +1,4 @@
+defaults:
+  - base
+  - groups
+  - _self_

@@ -1,0 +1,3 @@
+# GSM8K's test questions, one chat turn each.
+name: gsm8k
+path: null

@@ -1,0 +1,163 @@
+"""From the command line and config files to the config that runs."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from servetune.tuner.config import EXPECTED, flatten
+from servetune.tuner.overrides import quoted
+
+CONF = files("servetune.conf")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fragments"),
+    [
+        (["graphs.batch_size=[1]"], ["graphs.batch_size:", "Did you mean graphs.batch_sizes?"]),
+        (["+graphs.colour=red"], ["graphs.colour: there is no such key"]),
+        (["+nothing.here=1"], ["nothing.here: there is no such key"]),
+        (["-m", "nothing=1,2"], ["nothing: there is no such key"]),
+        *(
+            ([f"graphs.batch_sizes={sizes}"], ["graphs.batch_sizes:", "whole numbers from 1"])
+            for sizes in ("[0,1]", "[2,-4]", "[1.5]", "[2.0]", "[a]", "[true]", "8", "[100000]", "null")
+        ),
+        (["gemm.backend=cutlass"], ["gemm.backend: 'cutlass'", "auto, native, triton"]),
+        (["model.quantization=int4"], ["model.quantization:", "none, mxfp8"]),
+        (["model=gpt5"], ["model: 'gpt5'", "qwen3_8b"]),
+        (["workload.requests=0"], ["workload.requests: 0", "auto, or a whole number"]),
+        (["engine.max_batch=many"], ["engine.max_batch: 'many'"]),
+        (["workload.temperature=nan"], ["workload.temperature:"]),
+        (["graphs.padding=maybe"], ["true or false"]),
+        (["workload=file"], ["workload.path"]),
+        (["workload=gsm8k", "workload.path=x.jsonl"], ["workload=file"]),
+        (["workload.path=absent.jsonl"], ["absent.jsonl cannot be read"]),
+        (["gemm.tiles=absent.json"], ["gemm.tiles:", "absent.json cannot be read"]),
+        (["graphs=3"], ["graphs"]),
+        (["~graphs.padding"], ["graphs.padding is missing"]),
+        (["format=2"], ["newer servetune"]),
+        (["graphs.batch_sizes=1,2"], ["Ambiguous", "as a list"]),
+        (["graphs.batch_sizes=[1,"], ["The config cannot be read"]),
+        (["seed=${nowhere}"], ["nowhere"]),
+        (["--config-name", "absent"], ["absent", "--config-dir"]),
+        (["--config-dir", "absent"], ["absent is not a folder"]),
+        (["home=/dev/null/x"], ["home: /dev/null"]),
+    ],
+    ids=str,
+)
+def test_bad_input_gets_one_message_and_writes_nothing(arguments, fragments, servetune):
+    servetune("measure", *arguments).assert_refused(*fragments)
+    assert not any(Path().iterdir())
+
+
+def test_unknown_command(servetune):
+    servetune("tnue").assert_refused("'tnue'", "tune, measure")
+
+
+def test_broken_yaml_names_its_file_and_line(servetune):
+    Path("mine.yaml").write_text("defaults: [config, _self_]\ngraphs:\n  padding: [\n")
+    servetune("measure", "--config-dir", ".", "--config-name", "mine").assert_refused("mine.yaml", "line 4")
+
+
+def test_the_environment_overrides_the_backend(configs, servetune, monkeypatch):
+    monkeypatch.setenv("SERVETUNE_GEMM_BACKEND", "native")
+    assert configs("gemm.backend=triton")[0].gemm.backend == "native"
+    monkeypatch.setenv("SERVETUNE_GEMM_BACKEND", "fastest")
+    servetune("measure").assert_refused("SERVETUNE_GEMM_BACKEND: 'fastest'")
+
+
+def test_auto_follows_the_device_and_the_model(configs):
+    (cpu,), (gpu,) = configs(), configs(device="cuda")
+    assert (cpu.workload.requests, cpu.workload.max_tokens, cpu.search.trials) == (8, 32, 6)
+    assert (gpu.workload.requests, gpu.workload.max_tokens, gpu.model.dtype) == (200, 512, "bfloat16")
+    assert cpu.workload.name == "gsm8k"
+    assert configs("model=qwen3_8b", "model.random_weights=true")[0].workload.name == "synthetic"
+    assert configs("engine.max_batch=20")[0].graphs.batch_sizes == (1, 2, 4, 8, 16, 20)
+
+
+def test_every_group_option_composes(configs):
+    Path("p.jsonl").write_text('{"prompt": "hi"}')
+    options = [(g.name, o.name[:-5]) for g in CONF.iterdir() if g.is_dir() for o in g.iterdir()]
+    needs = {"file": ["workload.path=p.jsonl"]}
+    for group, option in (pair for pair in options if pair[0] != "__pycache__"):
+        assert configs(f"{group}={option}", *needs.get(option, []))
+
+
+def test_every_key_has_a_default_and_is_documented():
+    defaults = yaml.safe_load(CONF.joinpath("base.yaml").read_text())
+    del defaults["hydra"]
+    assert set(flatten(defaults)) == set(EXPECTED)
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert set(EXPECTED) - set(re.findall(r"`([\w.]+)`", manual)) == set()
+
+
+@pytest.mark.parametrize("name", ["données", "run(1)", "a b", "it's", "007", "a,b", "x=y", "back\\"])
+def test_paths_need_no_quoting(name, configs):
+    assert configs(f"out={name}")[0].out == Path(name).resolve()
+
+
+def test_home_may_start_with_a_tilde(configs):
+    assert configs("home=~/tuning")[0].home == Path.home().resolve() / "tuning"
+
+
+def test_quoting_survives_hydras_parser():
+    rng, parser = random.Random(0), OverridesParser.create()
+    for _ in range(500):
+        text = "".join(rng.choices("a'\"\\, ", k=rng.randint(1, 6)))
+        assert parser.parse_override(f"out={quoted(text)}").value() == text
+
+
+def test_a_sweep_numbers_its_folders_and_takes_the_flag_anywhere(configs):
+    jobs = configs("seed=1,2", "-m", "out=sweep é", "model.path=a/b,c/d")
+    assert [(job.seed, job.model.path) for job in jobs] == [(1, "a/b"), (1, "c/d"), (2, "a/b"), (2, "c/d")]
+    assert [job.out for job in jobs] == [Path("sweep é", str(n)).resolve() for n in range(4)]
+
+
+def test_a_sweep_runs_every_job_and_exits_with_the_lowest_failure(servetune, monkeypatch):
+    from servetune.tuner.commands import measure
+
+    ran = []
+    monkeypatch.setattr(measure, "run", lambda given: ran.append(1 / given["seed"]))
+    assert servetune("measure", "-m", "seed=-1,1").code == 2
+    assert servetune("measure", "-m", "seed=-1,0,2").code == 1
+    assert ran == [1, 0.5]
+
+
+@pytest.mark.parametrize(("earlier", "flags"), [("result.json", []), ("1/result.json", ["-m"])])
+def test_an_earlier_run_is_never_overwritten(earlier, flags, servetune):
+    Path("old/1").mkdir(parents=True)
+    Path("old", earlier).write_text("kept")
+    servetune("measure", "out=old", *flags).assert_refused("out:", "earlier run")
+    assert [path.read_text() for path in Path().rglob("*") if path.is_file()] == ["kept"]
+
+
+def test_a_tile_table_is_relative_to_whatever_names_it(configs):
+    Path("conf/run1").mkdir(parents=True)
+    Path("conf/run1/tiled.yaml").write_text("# @package _global_\ngemm: {tiles: t.json}")
+    Path("conf/mine.yaml").write_text("defaults: [config, run1/tiled, _self_]")
+    mine = ["--config-dir", "conf", "--config-name", "mine"]
+    assert configs(*mine)[0].gemm.tiles == Path("conf/run1/t.json").resolve()
+    assert configs(*mine, "gemm.tiles=t.json")[0].gemm.tiles == Path("t.json").resolve()
+
+
+def test_cfg_prints_the_config(servetune):
+    outcome = servetune("tune", "--cfg", "job", "model=qwen3_8b")
+    assert (outcome.code, yaml.safe_load(outcome.stdout)["model"]["path"]) == (0, "Qwen/Qwen3-8B")
+
+
+def imported_by(code):
+    script = f"{code}\nimport json, sys; print(json.dumps(list(sys.modules)))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_help_imports_nothing_heavy_and_the_tuner_never_imports_torch():
+    assert not {"hydra", "pydantic"} & imported_by("from servetune.tuner.cli import main; main(['--help'])")
+    assert "torch" not in imported_by("import servetune.tuner.commands.tune")

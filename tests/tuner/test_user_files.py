@@ -1,0 +1,79 @@
+"""Prompt files and tile tables."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
+from servetune.runtime.errors import BadInput
+from servetune.tuner import prompt_files
+from servetune.tuner.prompt_files import read_prompts
+from servetune.tuner.tile_table import TileTable
+from servetune.tuner.trial import Environment
+
+CLEAN = '{"prompt": "a\u2028é"}\n{"prompt_token_ids": [1, 2], "text": "ignored"}\n'
+H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), {"triton": "3.6.0"})
+TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "triton": "3.6.0", "activations": "mxfp8", "entries": [
+  {"shape": {"m": 8, "n": 64, "k": 256},
+   "tile": {"design": "diagonal", "block_m": 8, "block_n": 64, "unroll": 1,
+            "split_k": 2, "warps": 4, "stages": 3}}
+]}"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n"), CLEAN.strip()],
+)
+def test_prompt_files_as_people_save_them(saved, tmp_path):
+    (tmp_path / "p").write_bytes(saved.encode())
+    assert [prompt.content for prompt in read_prompts(tmp_path / "p")] == ["a\u2028é", [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"", "is empty"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b'{"prompt": "a"}\n\nhello', "line 3 is not JSON"),
+        (b'{"question": "a"}', "line 1 holds no prompt"),
+        (b'{"prompt": ""}', "line 1 holds no prompt"),
+        (b'{"prompt": "a", "prompt_token_ids": [1.5]}', "line 1 holds no prompt"),
+        (b"x" * 1001, "is over"),
+    ],
+)
+def test_bad_prompt_files(saved, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 1000)
+    (tmp_path / "p").write_bytes(saved)
+    with pytest.raises(BadInput, match=message):
+        read_prompts(tmp_path / "p")
+
+
+def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):
+    (tmp_path / "t").write_text(TABLE_FORMAT_1)
+    tiles, notes = TileTable.read(tmp_path / "t").usable("mxfp8", H100)
+    assert (tiles, notes) == (((Shape(8, 64, 256), Tile("diagonal", 8, 64, 1, 2, 4, 3)),), [])
+    assert TileTable.of(tiles, "mxfp8", H100).model_dump(mode="json") == json.loads(TABLE_FORMAT_1)
+
+
+def test_a_table_never_changes_the_activation_mode_or_moves_gpu_silently():
+    table = TileTable.model_validate_json(TABLE_FORMAT_1)
+    tiles, notes = table.usable("bf16", H100)
+    assert (tiles, "needs MXFP8 activations" in notes[-1]) == ((), True)
+    tiles, (note,) = table.usable("mxfp8", replace(H100, device="H200"))
+    assert (len(tiles), "not tuned here" in note) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "format"),
+        ('"warps": 4', '"warps": "4"', "entries.0.tile.warps"),
+        ('"m": 8', '"m": 5', "power of two"),
+        ("]}", "", "Invalid JSON"),
+    ],
+)
+def test_bad_tile_tables(old, new, message, tmp_path):
+    (tmp_path / "t").write_text(TABLE_FORMAT_1.replace(old, new))
+    with pytest.raises(BadInput, match=message):
+        TileTable.read(tmp_path / "t")

@@ -1,0 +1,87 @@
+"""What each `auto` in the config becomes, once the device and the checkpoint are known."""
+
+import copy
+import os
+import secrets
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, get_args
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner.config import MAX_BATCH, Config, GemmConfig, validate
+from servetune.tuner.prompt_files import read_prompts
+from servetune.tuner.spaces.graphs import default_sizes
+
+BACKEND_VARIABLE = "SERVETUNE_GEMM_BACKEND"
+
+_BY_DEVICE: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "model.dtype": "float32",
+        "workload.requests": 8,
+        "workload.concurrency": 6,
+        "workload.max_tokens": 32,
+        "workload.prompt_tokens": 64,
+        "search.trials": 6,
+        "search.confirm_repeats": 4,
+    },
+    "cuda": {
+        "model.dtype": "bfloat16",
+        "workload.requests": 200,
+        "workload.concurrency": 32,
+        "workload.max_tokens": 512,
+        "workload.prompt_tokens": 256,
+        "search.trials": 10,
+        "search.confirm_repeats": 5,
+    },
+}
+# Synthetic requests never stop early, and all alike they need fewer to give a steady figure.
+_SYNTHETIC_ON_CUDA = {"workload.requests": 96, "workload.max_tokens": 128}
+
+
+def new_run_folder(home: object, command: str) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{command.replace(' ', '-')}-{secrets.token_hex(2)}"
+    return Path(str(home), "runs", name)
+
+
+def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = False) -> Config:
+    """The config that runs. The defaults suit a first check, made before the facts are known."""
+    values = copy.deepcopy(dict(given))
+
+    def get(key: str) -> Any:
+        section, _, name = key.rpartition(".")
+        holder = values.get(section) if section else values
+        return holder.get(name) if isinstance(holder, dict) else None
+
+    def fill(key: str, value: Any) -> None:
+        section, _, name = key.rpartition(".")
+        if get(key) == "auto":
+            (values[section] if section else values)[name] = value
+
+    unnamed = "file" if get("workload.path") else "synthetic" if get("model.random_weights") else "gsm8k"
+    fill("workload.name", unnamed)
+    max_batch = get("engine.max_batch")
+    automatic = _BY_DEVICE[device] | {
+        "device": device,
+        "workload.name": unnamed,
+        "model.quantization": "mxfp8" if stored_mxfp8 else "none",
+        # A bad max_batch is reported under its own name below.
+        "graphs.batch_sizes": default_sizes(int(max_batch) if max_batch in range(1, MAX_BATCH + 1) else 1),
+    }
+    if get("workload.name") == "synthetic" and device == "cuda":
+        automatic |= _SYNTHETIC_ON_CUDA
+    whole_file = get("workload.name") == "file" and get("workload.requests") == "auto"
+    for key, value in automatic.items():
+        fill(key, value)
+    config = validate(values, automatic)
+
+    if (config.workload.name == "file") != (config.workload.path is not None):
+        raise BadInput("workload.path and workload=file go together. Set both, or neither.")
+    if whole_file and config.workload.path:
+        values["workload"]["requests"] = len(read_prompts(config.workload.path))
+    if backend := os.environ.get(BACKEND_VARIABLE):
+        choices = get_args(GemmConfig.model_fields["backend"].annotation)
+        if backend not in choices:
+            raise BadInput(f"{BACKEND_VARIABLE}: {backend!r} is not valid. Use one of {', '.join(choices)}.")
+        values["gemm"]["backend"] = backend
+    return validate(values)

@@ -1,0 +1,66 @@
+"""Our own runtime, in a worker that stays warm between trials and is replaced after a fault."""
+
+from typing import Any
+
+from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.tuner.backends.base import Loaded, Progress, Replay
+from servetune.tuner.config import Config, ModelConfig
+from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
+from servetune.tuner.worker.process import Worker, WorkerFault
+
+
+class BuiltinBackend:
+    def __init__(self, worker: Worker, timeout_s: float) -> None:
+        self._worker = worker
+        self._timeout_s = timeout_s
+        self._set_up_calls: list[tuple[str, object]] = []
+
+    def claim_device(self, wanted: str) -> Environment:
+        return self._set_up("claim_device", wanted)
+
+    def open_model(self, model: ModelConfig) -> bool:
+        """Checks the model's config, and says whether its checkpoint is MXFP8."""
+        return self._set_up("open_model", model)
+
+    def load(self, config: Config) -> Loaded:
+        return self._set_up("load", config)
+
+    def measure(self, trial: Trial, progress: Progress) -> Measurement | Failure:
+        return self._attempt("measure", trial, progress=progress)
+
+    def step_ms(self, trial: Trial, progress: Progress) -> dict[int, float] | Failure:
+        """The cost of a decode step at each of the trial's graph sizes."""
+        return self._attempt("step_ms", trial, progress=progress)
+
+    def decode(self, outputs: list[list[int]]) -> list[str] | None:
+        """None if the model has no tokenizer."""
+        return self._worker.call("decode", outputs)
+
+    def compile_tiles(self, tiles: Tiles) -> None:
+        # If one tile brings the compiler down, it does so again when it is timed, and fails alone.
+        self._attempt("compile_tiles", tiles)
+
+    def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
+        return self._attempt("time_tile", shape, tile, activations)
+
+    def replay_gemms(self, config: Config, tiles: Tiles, progress: Progress) -> Replay | Failure:
+        return self._attempt("replay_gemms", config, tiles, progress=progress)
+
+    def _set_up(self, method: str, argument: object) -> Any:
+        """No deadline, since a download may take any time. A replacement worker gets the same calls."""
+        try:
+            result = self._worker.call(method, argument)
+        except WorkerFault as fault:
+            raise RunFailed(str(fault)) from None
+        self._set_up_calls.append((method, argument))
+        return result
+
+    def _attempt(self, method: str, *arguments: object, progress: Progress | None = None) -> Any:
+        if not self._worker.running:
+            calls, self._set_up_calls = self._set_up_calls, []
+            for call in calls:
+                self._set_up(*call)
+        try:
+            return self._worker.call(method, *arguments, timeout_s=self._timeout_s, progress=progress)
+        except WorkerFault as fault:
+            return Failure(str(fault))

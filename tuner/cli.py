@@ -1,0 +1,100 @@
+"""The command line: commands, help and exit codes. Heavy imports wait, so that help is instant."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from servetune import __version__
+from servetune.runtime.errors import BadInput
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+_COMMANDS = {
+    "tune": "Search GEMM tiles and the CUDA-graph list, confirm the winner, write best.yaml",
+    "measure": "Run one configuration; with -m, sweep over several",
+    "bench gemm": "Time the MXFP8 GEMM beside cuBLAS (needs a GPU)",
+    "ui": "Start the MLflow UI on loopback",
+}
+_COMMAND_LINES = "\n".join(f"  {name:<12}{text}" for name, text in _COMMANDS.items())
+_HELP = f"""\
+usage: servetune COMMAND [Hydra flags] [key=value ...]
+
+commands:
+{_COMMAND_LINES}
+
+examples:
+  servetune tune
+  servetune tune model=qwen3_8b model.random_weights=true model.quantization=mxfp8
+  servetune measure model.path=/models/mine workload.path=prompts.jsonl
+  servetune measure -m workload.concurrency=1,8,32 graphs.padding=true,false
+  servetune measure --config-dir RUN_FOLDER --config-name best
+  servetune ui
+
+flags:
+  -m, --multirun                         Sweep over comma-separated values
+  --cfg job                              Print every key with its value, and exit
+  --config-dir DIR --config-name NAME    Start from DIR/NAME.yaml
+  --hydra-help, --version
+
+exit codes: 0 done, 1 the run failed, 2 bad input, 130 interrupted"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    if {"-h", "--help"} & set(arguments):
+        print(_HELP)
+        return DONE
+    if "--version" in arguments:
+        print(f"servetune {__version__}")
+        return DONE
+    if not arguments:
+        print(_HELP, file=sys.stderr)
+        return BAD_INPUT
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _exit_code(lambda: _dispatch(arguments))
+    except KeyboardInterrupt:
+        print("servetune: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    from servetune.tuner import hydra_app
+
+    for command in _COMMANDS:
+        words = command.split()
+        if arguments[: len(words)] == words:
+            codes = hydra_app.dispatch(command, arguments[len(words) :], _run_job)
+            return min(filter(None, codes), default=DONE)
+    raise BadInput(f"{arguments[0]!r} is not a command. Start with one of: {', '.join(_COMMANDS)}.")
+
+
+def _run_job(command: str, config: Callable[[], dict[str, Any]]) -> int:
+    def run() -> int:
+        from servetune.tuner import auto
+
+        given = config()
+        auto.settle(given)  # most bad input is refused here, before the seconds that imports take
+        from servetune.tuner.commands import bench_gemm, measure, tune, ui
+
+        {"tune": tune, "measure": measure, "bench gemm": bench_gemm, "ui": ui}[command].run(given)
+        return DONE
+
+    return _exit_code(run)
+
+
+def _exit_code(work: Callable[[], int]) -> int:
+    from servetune.tuner.trial import RunFailed
+
+    try:
+        return work()
+    except (BadInput, RunFailed) as error:
+        print(f"servetune: error: {error}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, BadInput) else FAILED
+    except Exception:  # a bug; the other jobs of a sweep still run
+        traceback.print_exc()
+        return FAILED

@@ -1,0 +1,24 @@
+"""`servetune ui`: the MLflow UI for a home, on loopback."""
+
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto
+from servetune.tuner.console import say
+from servetune.tuner.tracking import serve_ui, store_file
+
+
+def run(given: Mapping[str, Any]) -> None:
+    config = auto.settle(given)
+    if not store_file(config.home).is_file():
+        raise BadInput(
+            f"home: {config.home} holds no runs. Run `servetune tune` first, or name another home."
+        )
+    try:
+        socket.create_server(("127.0.0.1", config.ui.port)).close()
+    except OSError:
+        raise BadInput(f"ui.port: {config.ui.port} is in use or not allowed. Choose another.") from None
+    say(f"Starting the MLflow UI at http://127.0.0.1:{config.ui.port} (Ctrl-C stops it)")
+    serve_ui(config.home, config.ui.port)

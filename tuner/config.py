@@ -1,0 +1,195 @@
+"""The config as frozen, typed values. Each field's description is what its error message asks for."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from servetune.kernels.gemm_tiles import Activations
+from servetune.runtime.errors import BadInput
+
+MAX_BATCH = 1024
+MAX_REQUESTS = 1_000_000
+
+
+def absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
+def _folder_or_hub_id(path: str) -> str:
+    return str(folder) if (folder := absolute(Path(path))).is_dir() else path
+
+
+def _whole(low: int, high: int) -> Any:
+    return Field(strict=True, ge=low, le=high, description=f"a whole number from {low} to {high}")
+
+
+def _number(description: str, **bounds: Any) -> Any:
+    return Field(strict=True, allow_inf_nan=False, description=description, **bounds)
+
+
+Flag = Annotated[bool, Field(strict=True, description="true or false")]
+AbsolutePath = Annotated[Path, AfterValidator(absolute)]
+BatchSizes = Annotated[
+    tuple[Annotated[int, _whole(1, MAX_BATCH)], ...],
+    AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
+    Field(description=f"a list of whole numbers from 1 to {MAX_BATCH}, such as [1,2,4,8]"),
+]
+_Dimension = Annotated[int, _whole(1, 1 << 20)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ModelConfig(Frozen):
+    path: Annotated[str, AfterValidator(_folder_or_hub_id)] = Field(
+        min_length=1, description="a hub id or a folder"
+    )
+    dtype: Literal["bfloat16", "float32"]
+    quantization: Literal["none", "mxfp8"]
+    random_weights: Flag
+
+
+class DraftConfig(Frozen):
+    name: Literal["none"]
+
+
+class ArmConfig(Frozen):
+    name: Literal["aggregated"]
+
+
+class EngineConfig(Frozen):
+    max_batch: int = _whole(1, MAX_BATCH)
+    prefill_chunk: int = _whole(1, 1 << 16)
+
+
+class KVConfig(Frozen):
+    page_size: int = _whole(1, 1024)
+    pages: int | None = _whole(1, 1 << 30)
+    memory_fraction: float = _number("a number above 0, up to 1", gt=0, le=1)
+
+
+class GraphsConfig(Frozen):
+    batch_sizes: BatchSizes
+    padding: Flag
+
+    def __str__(self) -> str:
+        return f"[{','.join(map(str, self.batch_sizes))}] {'padded' if self.padding else 'exact'}"
+
+
+class GemmConfig(Frozen):
+    backend: Literal["auto", "native", "triton"]
+    activations: Activations
+    tiles: AbsolutePath | None = Field(description="the path of a tile table, or null")
+
+
+class WorkloadConfig(Frozen):
+    name: Literal["gsm8k", "synthetic", "file"]
+    path: AbsolutePath | None = Field(description="the path of a JSON Lines file")
+    requests: int = _whole(1, MAX_REQUESTS)
+    concurrency: int = _whole(1, MAX_REQUESTS)
+    max_tokens: int = _whole(1, 1 << 24)
+    prompt_tokens: int = _whole(1, 1 << 24)
+    length_spread: float = _number("a number from 0 to 1", ge=0, le=1)
+    temperature: Annotated[float, _number("", ge=0, le=0)] | Annotated[float, _number("", ge=1e-6)] = Field(
+        description="0 for greedy decoding, or a number from 1e-6 up"
+    )
+    top_p: float = _number("a number from 1e-6 to 1", ge=1e-6, le=1)
+    ignore_eos: Flag
+    chat_template: Flag
+
+
+class SearchConfig(Frozen):
+    trials: int = _whole(1, 100_000)
+    tile_trials: int = _whole(0, 100_000)
+    max_graphs: int = _whole(1, MAX_BATCH)
+    confirm_repeats: int = _whole(2, 1000)
+    timeout_s: float | None = _number("seconds above 0, or null", gt=0)
+
+
+class WorkerConfig(Frozen):
+    timeout_s: float = _number("seconds above 0, up to 1e6", gt=0, le=1e6)
+
+
+class UiConfig(Frozen):
+    port: int = _whole(1, 65535)
+
+
+class BenchConfig(Frozen):
+    rows: BatchSizes = Field(min_length=1)
+    shapes: tuple[tuple[_Dimension, Annotated[_Dimension, Field(multiple_of=32)], _Dimension], ...] = Field(
+        min_length=1, description="a list of [N,K,count], with K divisible by 32"
+    )
+
+
+class Config(Frozen):
+    format: Literal[1] = Field(description="1; a higher format needs a newer servetune")
+    home: AbsolutePath = Field(description="the path of a folder")
+    out: AbsolutePath = Field(description="the path of a folder, or null")
+    device: Literal["cpu", "cuda"]
+    seed: int = _whole(0, 2**32 - 1)
+    model: ModelConfig
+    draft: DraftConfig
+    arm: ArmConfig
+    engine: EngineConfig
+    kv: KVConfig
+    graphs: GraphsConfig
+    gemm: GemmConfig
+    workload: WorkloadConfig
+    search: SearchConfig
+    worker: WorkerConfig
+    ui: UiConfig
+    bench: BenchConfig
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _expectations(section: type[BaseModel]) -> dict[str, Any]:
+    return {
+        name: _expectations(field.annotation)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+        else field.description or f"one of {', '.join(get_args(field.annotation))}"
+        for name, field in section.model_fields.items()
+    }
+
+
+EXPECTED: dict[str, str] = flatten(_expectations(Config))
+
+
+def suggestion(typed: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(typed, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def unknown_key(key: str) -> BadInput:
+    return BadInput(f"{key}: there is no such key.{suggestion(key, EXPECTED)} `--cfg job` lists the keys.")
+
+
+def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config:
+    """`automatic` names the keys that also take `auto`, for the message's sake."""
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    path = [str(part) for part in problem["loc"]]
+    key = next((key for key in (".".join(path[:2]), path[0]) if key in EXPECTED), None)
+    if problem["type"] == "extra_forbidden":
+        raise unknown_key(next(iter(flatten({".".join(path): problem["input"]})), ".".join(path)))
+    if problem["type"] == "missing" and key not in flatten(values):
+        raise BadInput(f"{'.'.join(path)} is missing. Start a config file with `defaults: [config, _self_]`.")
+    if key is None:
+        raise BadInput(f"{path[0]} is a section: set the keys in it, which `--cfg job` lists.")
+    value = flatten(values).get(key, problem["input"])
+    raise BadInput(f"{key}: {value!r} is not valid. Use {'auto, or ' * (key in automatic)}{EXPECTED[key]}.")

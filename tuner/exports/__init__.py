@@ -1,0 +1,1 @@
+"""Configs that are written for use elsewhere."""

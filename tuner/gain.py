@@ -1,0 +1,28 @@
+"""Whether paired measurements show a gain, or only noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Fractions: 0.05 is 5% more. `low` and `high` bound the 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def is_real(self) -> bool:
+        return self.low > 0
+
+
+def paired_gain(baseline: Sequence[float], challenger: Sequence[float]) -> Gain:
+    """A t interval on the pairs' log ratios. Pairs that are close in time cancel drift."""
+    log_ratios = np.log(np.divide(challenger, baseline))
+    mean = log_ratios.mean()
+    margin = stats.t.ppf(0.975, len(log_ratios) - 1) * stats.sem(log_ratios)
+    return Gain(*(float(np.expm1(value)) for value in (mean, mean - margin, mean + margin)))

@@ -1,0 +1,168 @@
+"""Hydra: from a command line to plain dictionaries, one for each job.
+
+`hydra.main` turns every error into exit code 1 and drops the jobs' results, so this drives the same
+machinery one level down.
+"""
+
+import argparse
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto, run_folder
+from servetune.tuner.config import absolute, unknown_key
+from servetune.tuner.console import say
+from servetune.tuner.exports.native import literal
+from servetune.tuner.overrides import key_of, quote_paths, quoted
+
+# Takes the command, and a function that gives the job's config. Returns the job's exit code.
+JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]
+
+
+def dispatch(command: str, arguments: list[str], run_job: JobRunner) -> list[int]:
+    """Runs what the arguments ask for, and returns each job's exit code."""
+    parser = get_args_parser()
+    parser.prog, parser.usage = f"servetune {command}", "%(prog)s [Hydra flags] [key=value ...]"
+    args = parser.parse_intermixed_args(arguments)
+    overrides = [quote_paths(override, args.multirun) for override in args.overrides]
+    name = args.config_name or "config"
+    try:
+        with _explained():
+            hydra = _create_hydra(args)
+            if _show(hydra, parser, args, name, overrides):
+                return []
+            task = _Task(command, run_job)
+            if args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN:
+                return _sweep(hydra, name, overrides, task)
+            return [hydra.run(name, task, [*overrides, "hydra.mode=RUN"]).return_value]
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def _create_hydra(args: argparse.Namespace) -> Hydra:
+    version.setbase("1.3")
+    search_path = create_config_search_path("pkg://servetune.conf")
+    for folder in filter(None, (args.config_path, args.config_dir)):
+        if not absolute(Path(folder)).is_dir():
+            raise BadInput(f"--config-dir: {folder} is not a folder. Name the folder that holds the config.")
+        search_path.prepend("command-line", f"file://{absolute(Path(folder))}", SearchPathQuery("schema"))
+    return Hydra.create_main_hydra2("servetune", search_path)
+
+
+def _show(
+    hydra: Hydra, parser: argparse.ArgumentParser, args: argparse.Namespace, name: str, overrides: list[str]
+) -> bool:
+    """Answers the flags that print and run nothing."""
+    if args.hydra_help:
+        hydra.hydra_help(name, parser, args)
+    elif args.cfg:
+        hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+    elif args.info:
+        hydra.show_info(args.info, name, overrides)
+    elif args.shell_completion or args.experimental_rerun or args.resolve:
+        raise BadInput(
+            "--shell-completion and --experimental-rerun are not offered, and --resolve needs --cfg."
+        )
+    else:
+        return False
+    return True
+
+
+def _sweep(hydra: Hydra, name: str, overrides: list[str], task: "_Task") -> list[int]:
+    shared = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+    out = absolute(Path(str(shared.out or auto.new_run_folder(shared.home, task.command))))
+    run_folder.check_unused(out, sweep=True)
+    # Hydra composes the jobs only after it has written to `out`.
+    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
+    for (job,) in BasicSweeper.split_arguments(parsed, max_batch_size=1):
+        hydra.compose_config(name, job, RunMode.RUN)
+    layout = [f"hydra.sweep.dir={quoted(literal(str(out)))}", "hydra.mode=MULTIRUN"]
+    batches = hydra.multirun(name, task, [*overrides, *layout])
+    say(f"The sweep's jobs are in {out}")
+    return [job.return_value for batch in batches for job in batch]
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One job. A launcher may send it to another process."""
+
+    command: str
+    run_job: JobRunner
+
+    def __call__(self, composed: DictConfig) -> int:
+        return self.run_job(self.command, lambda: self._values(composed))
+
+    def _values(self, composed: DictConfig) -> dict[str, Any]:
+        hydra = HydraConfig.get()
+        with _explained():
+            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        if hydra.mode == RunMode.MULTIRUN:
+            say(f"Job {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
+            values["out"] = hydra.runtime.output_dir
+        elif values.get("out") is None:
+            values["out"] = str(auto.new_run_folder(values.get("home"), self.command))
+        gemm = values.get("gemm")
+        if isinstance(gemm, dict) and isinstance(gemm.get("tiles"), str):
+            gemm["tiles"] = str(_folder_that_sets("gemm.tiles") / Path(gemm["tiles"]).expanduser())
+        return values
+
+
+def _folder_that_sets(key: str) -> Path:
+    """The folder of the last config file that sets `key`; for the command line, the current folder."""
+    hydra = HydraConfig.get()
+    overrides = list(hydra.overrides.task)
+    if key in map(key_of, overrides):
+        return Path()
+    search_path = ConfigSearchPathImpl()
+    for source in hydra.runtime.config_sources:
+        search_path.append(source.provider, f"{source.schema}://{source.path}")
+    loader = ConfigLoaderImpl(search_path)
+    for default in reversed(
+        loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults
+    ):
+        loaded = loader.repository.load_config(str(default.config_path))
+        if loaded and loaded.path.startswith("file://"):
+            within = key.removeprefix(f"{default.package}.")
+            if OmegaConf.select(loaded.config, within, throw_on_resolution_failure=False) is not None:
+                return Path(loaded.path.removeprefix("file://"), str(default.config_path)).parent
+    return Path()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Hydra's own messages suggest mends that do not apply here, or run to a page."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if group and error.options:
+            raise BadInput(
+                f"{group}: {option!r} is not valid. Use one of {', '.join(error.options)}."
+            ) from None
+        first_line = str(error).splitlines()[0].split(". Check")[0]
+        raise BadInput(f"{first_line}. Check --config-dir and --config-name.") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        if unknown := re.match(r"Could not override '([^']*)'\.\s+To append to your config", str(error)):
+            raise unknown_key(unknown[1]) from None
+        causes = (str(cause).split("\nSee http")[0] for cause in (error, error.__cause__) if cause)
+        raise BadInput("The config cannot be read: " + " ".join(": ".join(causes).split())) from None

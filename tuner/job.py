@@ -1,0 +1,147 @@
+"""What every measuring command shares: checked input, a warm backend, a folder and an MLflow run."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto, run_folder
+from servetune.tuner.backends.base import Loaded, Progress
+from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.config import Config
+from servetune.tuner.console import say
+from servetune.tuner.metrics import Metrics, derive
+from servetune.tuner.studies import StudyStore
+from servetune.tuner.tile_table import TileTable
+from servetune.tuner.tracking import TrackedRun, tracked_run
+from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
+from servetune.tuner.worker.process import Worker
+
+CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
+
+_Value = TypeVar("_Value")
+
+
+def succeeded(outcome: _Value | Failure, what: str) -> _Value:
+    if isinstance(outcome, Failure):
+        raise RunFailed(f"{what} failed: {outcome.reason}")
+    return outcome
+
+
+@dataclass
+class Job:
+    command: str
+    config: Config
+    backend: BuiltinBackend
+    environment: Environment
+    loaded: Loaded
+    given_tiles: Tiles
+    tracked: TrackedRun
+    notes: list[str]
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def default(self) -> Trial:
+        """The config as the user gave it."""
+        return Trial(self.config.graphs, self.given_tiles)
+
+    @cached_property
+    def studies(self) -> StudyStore:
+        return StudyStore(self.config.home)
+
+    def budget_spent(self) -> float:
+        """The share of search.timeout_s that has passed."""
+        limit = self.config.search.timeout_s
+        return (time.monotonic() - self.started) / limit if limit else 0.0
+
+    def note(self, message: str) -> None:
+        """Tells the user now, and keeps it in the result."""
+        say(message, "yellow")
+        self.notes.append(message)
+
+    def run_trial(self, name: str, stage: str, trial: Trial, progress: Progress) -> Measurement | Failure:
+        """Measures a trial as a child run."""
+        with self.tracked.child(name, stage) as child:
+            config = self.config.model_copy(update={"graphs": trial.graphs})
+            child.log(params=config.plain() | {"tuned_shapes": len(trial.tiles)})
+            outcome = self.backend.measure(trial, progress)
+            if isinstance(outcome, Failure):
+                child.fail(outcome.reason)
+            else:
+                child.log(metrics=derive(outcome))
+        return outcome
+
+    def save(self, metrics: Metrics, sections: Mapping[str, Any], files: list[Path]) -> dict[str, Any]:
+        """Writes result.json, last of the run's files, and returns it as stored."""
+        result = {
+            "format": run_folder.RESULT_FORMAT,
+            "command": self.command,
+            "config": self.config.plain(),
+            "environment": _labelled(self.environment, self.config, self.command),
+            "gates": [],
+            "metrics": metrics,
+            **sections,
+            "notes": self.notes,
+            "mlflow_run_id": self.tracked.id,
+        }
+        file = run_folder.write_json(self.config.out / "result.json", result)
+        self.tracked.log(metrics=metrics)
+        for artifact in (*files, file):
+            self.tracked.attach(artifact)
+        return json.loads(file.read_bytes())
+
+    def serving_sections(self, measurement: Measurement) -> dict[str, Any]:
+        return {
+            "steps": asdict(measurement.steps),
+            "gemm": asdict(measurement.gemm),
+            "kv": {"pages": self.loaded.kv_pages, "bytes": self.loaded.kv_bytes},
+        }
+
+
+def _labelled(environment: Environment, config: Config, command: str) -> dict[str, Any]:
+    random_weights = config.model.random_weights or command == "bench gemm"
+    labels = {"timings": "measured", "weights": "random" if random_weights else "real"}
+    return asdict(environment) | labels | ({} if environment.gpu else {"caveat": CPU_LABEL})
+
+
+@contextmanager
+def open_job(command: str, given: Mapping[str, Any], with_model: bool = True) -> Iterator[Job]:
+    """Nothing is written to `out` or to MLflow until all of the input has been found good."""
+    config = auto.settle(given)
+    run_folder.check_writable("home", config.home)
+    run_folder.check_unused(config.out)
+    table = TileTable.read(config.gemm.tiles) if config.gemm.tiles else None
+    worker = Worker(config.home / "cache" / "triton")
+    try:
+        backend = BuiltinBackend(worker, config.worker.timeout_s)
+        environment = backend.claim_device(given["device"])
+        if with_model:
+            config = auto.settle(given, environment.device_type, backend.open_model(config.model))
+            say(f"Loading {config.model.path} on {environment.device}")
+            loaded = backend.load(config)
+        elif environment.gpu:
+            config = auto.settle(given, environment.device_type)
+            loaded = Loaded(tuple(dict.fromkeys((n, k) for n, k, _ in config.bench.shapes)), None, 0, 0)
+        else:
+            raise BadInput(f"device: `{command}` needs a CUDA GPU, and this run has none. Use a GPU host.")
+        tiles, notes = table.usable(config.gemm.activations, environment) if table else ((), [])
+        if config.gemm.backend != given["gemm"]["backend"]:
+            notes.append(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
+
+        for folder in (config.home, config.out):
+            folder.mkdir(parents=True, exist_ok=True)
+        name = f"{command} {Path(config.model.path).name}" if with_model else command
+        tags = {"command": command, "environment": _labelled(environment, config, command)}
+        with tracked_run(config.home, name, tags) as tracked:
+            tracked.log(params=config.plain())
+            job = Job(command, config, backend, environment, loaded, tiles, tracked, notes=[])
+            for note in notes:
+                job.note(note)
+            yield job
+    finally:
+        worker.stop()

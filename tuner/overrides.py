@@ -1,0 +1,23 @@
+"""Paths as people type them. Hydra's grammar refuses `~/x`, `données` and `run(1)`, and reads `007` as 7."""
+
+import re
+
+_PATH_KEYS = ("home", "out", "model.path", "workload.path", "gemm.tiles")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quoted(text: str) -> str:
+    """Backslashes are special only before a quote, the closing one included."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), text) + "'"
+
+
+def quote_paths(override: str, sweeping: bool) -> str:
+    """In a sweep, commas part the values, unless the user has quoted them."""
+    head, _, value = override.partition("=")
+    if key_of(override) not in _PATH_KEYS or value[:1] in ("", "'", '"'):
+        return override
+    paths = value.split(",") if sweeping else [value]
+    return f"{head}=" + ",".join(path if path == "null" else quoted(path) for path in paths)

@@ -1,0 +1,1 @@
+"""What can be searched, as pure functions."""

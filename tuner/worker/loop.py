@@ -1,0 +1,47 @@
+"""The worker's end: answers calls on a host object until the tuner goes away."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from servetune.runtime.errors import BadInput
+
+Report = Callable[[float], None]
+
+_REPORT_INTERVAL_S = 0.25
+
+
+def answer_calls(make_host: Callable[[Report], object]) -> None:
+    threading.Thread(target=_die_with_the_tuner, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    last_report = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal last_report
+        if time.monotonic() - last_report > _REPORT_INTERVAL_S:
+            last_report = time.monotonic()
+            connection.send(("progress", fraction))
+
+    host = make_host(report)
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except (EOFError, ConnectionError):
+            return
+        try:
+            connection.send(("result", getattr(host, method)(*arguments)))
+        except BadInput as error:
+            connection.send(("bad input", str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(("error", f"{type(error).__name__}: {error}"))
+
+
+def _die_with_the_tuner() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,87 @@
+"""The tuner's end of a worker. A fault there, such as a poisoned CUDA context, cannot reach this process."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from servetune.runtime.errors import BadInput
+
+
+class WorkerFault(Exception):
+    """The worker failed, died or fell silent. It is gone, and the next call starts another."""
+
+
+class Worker:
+    def __init__(self, kernel_cache: Path, module: str = "servetune.tuner.worker.main") -> None:
+        self._module = module
+        self._environment = {
+            "TRITON_CACHE_DIR": str(kernel_cache),
+            "TRITON_DEFAULT_FP_FUSION": "1",  # the default changes between Triton releases
+            "TRANSFORMERS_VERBOSITY": "error",
+            "HF_HUB_VERBOSITY": "error",
+            "TOKENIZERS_PARALLELISM": "false",
+        }
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def start(self) -> None:
+        if self._process:
+            return
+        self._connection, theirs = Pipe()
+        with theirs:
+            # -P keeps the user's folder off sys.path. The worker exits when its stdin closes, so it
+            # does not outlive this process. In a session of its own, it leaves Ctrl-C to us.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", self._module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=self._environment | os.environ,
+                start_new_session=True,
+            )
+
+    def stop(self) -> int | None:
+        """Returns the worker's exit status."""
+        if not self._process:
+            return None
+        process, self._process = self._process, None
+        with process, self._connection, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # compilers that it started go too
+        return process.returncode
+
+    def call(
+        self,
+        method: str,
+        *arguments: object,
+        timeout_s: float | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> Any:
+        """Calls a method of the worker's host. `timeout_s` bounds the silence between signs of progress."""
+        self.start()
+        try:
+            self._connection.send((method, arguments))
+            while self._connection.poll(timeout_s):
+                match self._connection.recv():
+                    case "progress", fraction if progress:
+                        progress(fraction)
+                    case "result", result:
+                        return result
+                    case "bad input", message:
+                        raise BadInput(message)
+                    case "error", message:
+                        self.stop()
+                        raise WorkerFault(message)
+        except (EOFError, ConnectionError):
+            status = self.stop() or 0
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise WorkerFault(f"the worker died ({cause})") from None
+        self.stop()
+        raise WorkerFault(f"the worker made no progress for {timeout_s:g} s (worker.timeout_s)")
