@@ -1,0 +1,34 @@
+# Each target creates .venv on first use. Pass overrides as: make tune ARGS="model=qwen3_8b"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: tune test test-gpu lint
+
+tune: .venv/installed
+	$(BIN)/servetune tune $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -n 4 --gpu $(ARGS)
+
+# import-linter skips a folder without __init__.py, which kernels/ must not have, so it reads a copy.
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	rm -rf .venv/lint && mkdir .venv/lint && cp -RL src/servetune .venv/lint
+	touch .venv/lint/servetune/kernels/__init__.py
+	PYTHONPATH=.venv/lint $(BIN)/lint-imports --no-cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[dev]'
+	touch .venv/installed $@
