@@ -33,7 +33,9 @@ def paged_attention_reference(
     for row, length in enumerate(rows.context_lengths.tolist()):
         start, end = starts[row], starts[row + 1]
         pages = rows.page_table[row, : math.ceil(length / keys.shape[1])]
-        k, v = (cache.index_select(0, pages).flatten(0, 1)[:length] for cache in (keys, values))
+        k, v = (
+            cache.index_select(0, pages).flatten(0, 1)[:length].to(queries.dtype) for cache in (keys, values)
+        )
         positions = torch.arange(length, device=queries.device)
         visible = positions[None, :] <= positions[length - (end - start) :, None]
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries[start:end], k, v))
@@ -62,8 +64,8 @@ def paged_attention_triton(
         PADDED_DIM=padded_dim,
         SCALE=math.log2(math.e) / math.sqrt(dim),
         BLOCK_Q=block_q,
-        BLOCK_KV=64 if padded_dim * keys.element_size() <= 256 else 32,
-        num_stages=3 if padded_dim * keys.element_size() <= 256 else 2,
+        BLOCK_KV=64 if padded_dim * queries.element_size() <= 256 else 32,
+        num_stages=3 if padded_dim * queries.element_size() <= 256 else 2,
     )
     return out
 
@@ -124,8 +126,8 @@ def _attention_kernel(
         token = page.to(tl.int64) * PAGE_STRIDE + (position % PAGE_SIZE * KV_HEADS + kv_head) * DIM
         offsets = token[:, None] + d[None, :]
         written = (position[:, None] < end) & (d[None, :] < DIM)
-        k = tl.load(keys + offsets, mask=written, other=0.0)
-        v = tl.load(values + offsets, mask=written, other=0.0)
+        k = tl.load(keys + offsets, mask=written, other=0.0).to(q.dtype)
+        v = tl.load(values + offsets, mask=written, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
         scores = tl.where(position[None, :] <= query_position[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -121,7 +121,8 @@ def objection(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> s
         return "its accumulators do not fit in registers"
     input_bytes = columns * (1 if tile.design == "diagonal" else 2)
     step_bytes = 32 * shape.word * (tile.block_n + input_bytes) + 4 * (tile.block_n + columns)
-    if step_bytes * tile.unroll * tile.stages > gpu.shared_bytes:
+    widened_bytes = 2 * 32 * shape.word * tile.block_n if tile.design == "widen" else 0
+    if step_bytes * tile.unroll * tile.stages + widened_bytes > gpu.shared_bytes:
         return "its pipeline does not fit in shared memory"
     return None
 

@@ -135,22 +135,26 @@ def decode_elements(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def encode_elements(x: tl.tensor) -> tl.tensor:
+    """The nearest E4M3 bytes, saturating. In integers, since not every target has a sound FP8 cast."""
+    magnitude = tl.minimum(tl.abs(x), 448.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Adding 2^14 rounds to a multiple of 2^-9, E4M3's subnormal step, and leaves the count in the low bits.
+    subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 0xF
+    return tl.where(magnitude < 2.0**-6, subnormal, normal) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
+
+
+@triton.jit
 def _encode(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Element and scale bytes of [blocks, 32] values, in integers so that no FP8 cast is needed."""
-    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
-    magnitude = bits & 0x7FFFFFFF
-    amax = tl.max(magnitude, 1)
+    """Element and scale bytes of [blocks, 32] values."""
+    x = x.to(tl.float32)
+    amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     # The addend carries into the exponent exactly when the mantissa is above 448's 1.75.
     scales = tl.maximum(((amax + 0x1FFFFF) >> 23) - 8, 0)
     inverse = ((254 - scales) << 23).to(tl.float32, bitcast=True)
-    scaled = magnitude.to(tl.float32, bitcast=True) * inverse[:, None]
-    scaled_bits = scaled.to(tl.int32, bitcast=True)
-    normal = ((scaled_bits + 0x7FFFF + ((scaled_bits >> 20) & 1)) >> 20) - (120 << 3)
-    # Adding 2^14 rounds to a multiple of 2^-9, E4M3's subnormal step, and leaves the count in the low bits.
-    subnormal = (scaled + 2.0**14).to(tl.int32, bitcast=True) & 0xF
-    codes = tl.where(scaled < 2.0**-6, subnormal, normal) | ((bits >> 24) & 0x80)
     finite = amax < 0x7F800000
-    return tl.where(finite[:, None], codes, 0), tl.where(finite, scales, 255)
+    return tl.where(finite[:, None], encode_elements(x * inverse[:, None]), 0), tl.where(finite, scales, 255)
 
 
 @triton.jit

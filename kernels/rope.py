@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from servetune.kernels.mxfp8 import encode_elements
 from servetune.kernels.norm import rms_norm_reference
 
 
@@ -48,8 +49,9 @@ def rope_and_store_reference(
         cos, sin = places.cos[:, None], places.sin[:, None]
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-    keys[places.pages, places.offsets] = rotate(k).to(keys.dtype)
-    values[places.pages, places.offsets] = v.to(values.dtype)
+    for cache, new in ((keys, rotate(k)), (values, v)):
+        limit = torch.finfo(cache.dtype).max  # an FP8 cache saturates
+        cache[places.pages, places.offsets] = new.clamp(-limit, limit).to(cache.dtype)
     return rotate(q).to(qkv.dtype)
 
 
@@ -112,7 +114,7 @@ def _rope_and_store_kernel(
     _rotate(key, keys + place, live, channel, cos, sin, key_gain, eps, HALF)
     for half in tl.static_range(2):
         value = tl.load(key + KV_HEADS * DIM + half * HALF, mask=live)
-        tl.store(values + place + half * HALF, value, mask=live)
+        _store(values + place + half * HALF, value.to(tl.float32), live)
 
 
 @triton.jit
@@ -133,5 +135,13 @@ def _rotate(
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low *= inverse_rms * tl.load(gain + channel, mask=channel < HALF).to(tl.float32)
         high *= inverse_rms * tl.load(gain + HALF + channel, mask=channel < HALF).to(tl.float32)
-    tl.store(target, low * cos - high * sin, mask=live)
-    tl.store(target + HALF, high * cos + low * sin, mask=live)
+    _store(target, low * cos - high * sin, live)
+    _store(target + HALF, high * cos + low * sin, live)
+
+
+@triton.jit
+def _store(target: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    if target.dtype.element_ty == tl.float8e4nv:
+        tl.store(target, encode_elements(x).to(tl.uint8).to(tl.float8e4nv, bitcast=True), mask=live)
+    else:
+        tl.store(target, x, mask=live)

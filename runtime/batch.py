@@ -1,13 +1,13 @@
 """What the device knows about each running request, and the batch that a step derives from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from servetune.kernels.attention import PagedRows
-from servetune.runtime.pages import PADDING_PAGE, pages_for
+from servetune.runtime.pages import PADDING_PAGE, Pool, pages_for
 from servetune.runtime.scheduler import Plan
 
 
@@ -19,31 +19,34 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, row after row. Prefill and decode differ only in their rows' query lengths."""
+    """A step's tokens, row after row. Prefill, decode and verification differ only in query length."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
-    pages: torch.Tensor  # where each token's KV goes
-    page_offsets: torch.Tensor
-    rows: PagedRows
+    row: torch.Tensor  # of each token
+    query_starts: torch.Tensor  # [rows + 1]
+    lengths: torch.Tensor  # of each row's context, this step's tokens included
+    page_tables: torch.Tensor  # [pools, rows, pages]
 
 
 class SlotTable:
     """Tokens, true lengths and pages by slot. Steps advance it on the device, with no word from the host."""
 
-    def __init__(self, slots: int, context: int, page_size: int, sampled: bool, device: torch.device) -> None:
-        def table(*shape: int, fill: int = 0) -> torch.Tensor:
-            return torch.full((slots + 1, *shape), fill, dtype=torch.int32, device=device)
+    def __init__(
+        self, slots: int, positions: int, pools: Sequence[Pool], sampled: bool, device: torch.device
+    ) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
 
         self.padding_slot = slots
-        self._page_size = page_size
         self._device = device
-        self.tokens = table(context + 1)
-        self.known = table()  # tokens in `tokens`
-        self.cached = table()  # tokens whose KV is written
-        self.page_table = table(pages_for(context, page_size), fill=PADDING_PAGE)
-        # One draw per position, so that batching and preemption cannot change a request's samples.
-        self.uniforms = table(context + 1).float() if sampled else None
+        self.tokens = zeros(slots + 1, positions + 2)  # the known ones, then the drafts
+        self.known = zeros(slots + 1) + 1
+        self.cached = zeros(slots + 1)  # tokens whose KV is written
+        widest = max(pages_for(positions, pool.page_size) for pool in pools)
+        self.page_tables = zeros(len(pools), slots + 1, widest) + PADDING_PAGE
+        # One draw per position, so that batching, preemption and drafts cannot change a request's samples.
+        self.uniforms = self.tokens.float() if sampled else None
 
     def apply(self, plan: Plan) -> None:
         for slot, request in plan.admitted:
@@ -52,31 +55,28 @@ class SlotTable:
             self.known[slot].fill_(len(tokens))
             self.cached[slot].zero_()
             if self.uniforms is not None:
-                draws = np.random.default_rng(request.seed).random(request.longest, dtype=np.float32)
-                self.uniforms[slot, : request.longest] = upload(draws, self._device, torch.float32)
+                draws = np.random.default_rng(request.seed).random(self.tokens.shape[1], dtype=np.float32)
+                self.uniforms[slot] = upload(draws, self._device, torch.float32)
         if plan.new_pages:
-            slots, indices, pages = upload(plan.new_pages, self._device).unbind(1)
-            self.page_table[slots, indices] = pages
+            pools, slots, indices, pages = upload(plan.new_pages, self._device).unbind(1)
+            self.page_tables[pools, slots, indices] = pages
 
     def batch(self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int) -> Batch:
         index = torch.arange(token_count, dtype=torch.int32, device=self._device)
         row = torch.searchsorted(query_starts[1:], index, right=True)
         shift = self.cached[slots] - query_starts[:-1]
-        positions, slot = index + shift[row], slots[row]
-        return Batch(
-            tokens=self.tokens[slot, positions],
-            positions=positions,
-            pages=self.page_table[slot, positions // self._page_size],
-            page_offsets=positions % self._page_size,
-            rows=PagedRows(query_starts, shift + query_starts[1:], self.page_table[slots]),
-        )
+        positions = index + shift[row]
+        tokens, lengths = self.tokens[slots[row], positions], shift + query_starts[1:]
+        return Batch(tokens, positions, row, query_starts, lengths, self.page_tables.index_select(1, slots))
 
-    def advance(self, slots: torch.Tensor, lengths: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
-        """Returns [rows, 2]: how many tokens each row produced, then the token. Mid-prompt, that is none."""
-        known = self.known[slots]
-        produced = lengths == known
-        self.tokens[slots, lengths] = torch.where(produced, sampled, self.tokens[slots, lengths])
-        self.known[slots] = known + produced
-        self.cached[slots] = lengths
+    def write(
+        self, slots: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor
+    ) -> None:
+        """Writes [rows, n] tokens, in the rows where `rows` is true."""
+        place = slots[:, None], positions
+        self.tokens[place] = torch.where(rows[:, None], tokens, self.tokens[place])
+
+    def advance(self, slots: torch.Tensor, known: torch.Tensor, cached: torch.Tensor) -> None:
+        self.known[slots], self.cached[slots] = known, cached
+        self.known[self.padding_slot].fill_(1)
         self.cached[self.padding_slot].zero_()
-        return torch.stack([produced.int(), sampled], dim=1)

@@ -1,6 +1,7 @@
 """The serving loop: plan a step, launch it, and collect the one before."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -9,14 +10,14 @@ import torch
 from servetune.kernels.gemm import precompile
 from servetune.kernels.gemm_tiles import Shape
 from servetune.runtime.batch import SlotTable, upload
+from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.graphs import DecodeGraphs
 from servetune.runtime.kv import KVCache
 from servetune.runtime.linear import GemmRoutes, TritonGemm
 from servetune.runtime.models.base import Model, mxfp8_shapes
-from servetune.runtime.pages import PageAllocator
-from servetune.runtime.request import Request
+from servetune.runtime.request import EAGER, Request
 from servetune.runtime.sampling import Sampling
-from servetune.runtime.scheduler import Plan, Scheduler
+from servetune.runtime.scheduler import Plan, Scheduler, reach
 from servetune.runtime.step import StepProgram, StepResult
 
 
@@ -28,6 +29,7 @@ class EngineSettings:
     graph_sizes: tuple[int, ...]
     padding: bool
     sampling: Sampling = field(default_factory=Sampling)
+    draft_length: int = 0
 
 
 @dataclass
@@ -35,13 +37,14 @@ class StepCounts:
     decode_by_batch: Counter[int] = field(default_factory=Counter)  # by live rows
     replays_by_size: Counter[int] = field(default_factory=Counter)
     prefill: int = 0  # steps with a prompt chunk, decoding rows beside it or not
+    preemptions: int = 0
 
 
 class _Launched:
     """A step on its way, and the copy of its tokens to the host."""
 
-    def __init__(self, plan: Plan, result: StepResult) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, result: StepResult, graph_size: int) -> None:
+        self.plan, self.graph_size = plan, graph_size
         self._produced = result.produced[: len(plan.rows)].to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if result.produced.is_cuda else None
 
@@ -52,74 +55,94 @@ class _Launched:
 
 
 class Engine:
-    def __init__(self, model: Model, kv: KVCache, gemms: GemmRoutes, settings: EngineSettings) -> None:
-        self.settings = settings
-        self.kv = kv
-        self.gemms = gemms
-        self._device = model.device
+    def __init__(
+        self,
+        model: Model,
+        kv: KVCache,
+        gemms: GemmRoutes,
+        settings: EngineSettings,
+        drafter: Drafter | None = None,
+    ) -> None:
+        if bool(drafter) != bool(settings.draft_length):
+            raise ValueError("a drafter and a draft length go together")
+        self.settings, self.kv, self.gemms = settings, kv, gemms
+        self.device = model.device
         # The CPU has finished a step when its launch returns: collecting it later would only delay tokens.
-        self.overlap = self._device.type == "cuda"
-        self._launched: _Launched | None = None
+        self.overlap = self.device.type == "cuda"
         self.counts = StepCounts()
-        pages = PageAllocator(kv.pages, kv.page_size)
-        self.scheduler = Scheduler(pages, settings.max_batch, settings.prefill_chunk)
-        sampled = settings.sampling.temperature > 0
-        self.table = SlotTable(settings.max_batch, settings.context, kv.page_size, sampled, self._device)
-        self._program = StepProgram(model, kv, self.table, settings.sampling)
-        if self._device.type == "cuda":
+        self._launched: _Launched | None = None
+        self._installers: dict[Request, Callable[[int], None]] = {}
+        drafts, sampled = settings.draft_length, settings.sampling.temperature > 0
+        self.scheduler = Scheduler(kv.pools, settings.max_batch, settings.prefill_chunk, drafts)
+        self.table = SlotTable(
+            settings.max_batch, reach(settings.context, drafts), kv.pools, sampled, self.device
+        )
+        self._program = StepProgram(model, kv, self.table, settings.sampling, drafter, drafts)
+        if self.device.type == "cuda":
             self._warm_up(model)
-        self.graphs = DecodeGraphs(self._program, gemms.in_graphs, settings.graph_sizes, settings.padding)
+        self.graphs = self._capture(self._program)
 
     @property
     def idle(self) -> bool:
         return self.scheduler.idle and self._launched is None
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, install: Callable[[int], None] | None = None) -> None:
+        """For a request that was prefilled elsewhere, `install` fills the slot that it is given."""
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a prompt and at least one output token")
         if request.longest > self.settings.context:
             raise ValueError(f"{request.longest} tokens exceed the context of {self.settings.context}")
-        self.scheduler.submit(request)
+        self.scheduler.submit(request, prefilled=install is not None)
+        if install:
+            self._installers[request] = install
 
     def step(self) -> list[Request]:
         """Returns the requests that have new tokens."""
+        before = self.scheduler.preemptions
         plan = self.scheduler.plan()
+        self.counts.preemptions += self.scheduler.preemptions - before
         due = self._launch(plan) if plan.rows else None
         if self.overlap:
             due, self._launched = self._launched, due
-        return self.scheduler.commit(due.plan, due.tokens()) if due else []
+        return self.scheduler.commit(due.plan, due.tokens(), due.graph_size) if due else []
 
     def run_eagerly(self, slots: list[int], query_lengths: list[int]) -> StepResult:
         starts = list(accumulate(query_lengths, initial=0))
-        rows = upload(slots, self._device), upload(starts, self._device)
+        rows = upload(slots, self.device), upload(starts, self.device)
         return self._program(*rows, starts[-1], self.gemms.eager)
+
+    def _capture(self, program: StepProgram) -> DecodeGraphs:
+        return DecodeGraphs(program, self.gemms.in_graphs, self.settings.graph_sizes, self.settings.padding)
 
     def _launch(self, plan: Plan) -> _Launched:
         self.table.apply(plan)
+        for slot, request in plan.admitted:
+            if install := self._installers.pop(request, None):
+                install(slot)
         slots = [row.slot for row in plan.rows]
-        query_lengths = [row.query_length for row in plan.rows]
-        if max(query_lengths) > 1:
-            self.counts.prefill += 1
-        else:
+        if all(row.decoding for row in plan.rows):
             self.counts.decode_by_batch[len(slots)] += 1
             if size := self.graphs.size_for(len(slots)):
                 self.counts.replays_by_size[size] += 1
-                return _Launched(plan, self.graphs.replay(slots, size))
-        return _Launched(plan, self.run_eagerly(slots, query_lengths))
+                return _Launched(plan, self.graphs.replay(slots, size), size)
+        else:
+            self.counts.prefill += 1
+        return _Launched(plan, self.run_eagerly(slots, [row.query_length for row in plan.rows]), EAGER)
 
     def _warm_up(self, model: Model) -> None:
         """Compiles every kernel that serving can reach, so that no request waits for the compiler."""
-        most = self.settings.prefill_chunk + self.settings.max_batch
+        settings, per_row = self.settings, 1 + self.settings.draft_length
+        most = settings.prefill_chunk + settings.max_batch * per_row
         token_counts = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
-        sizes = ((self.gemms.in_graphs, self.settings.graph_sizes), (self.gemms.eager, token_counts))
+        in_graphs = [size * per_row for size in settings.graph_sizes]
         tiles = {
             (shape, gemm.tile(shape))
-            for gemm, rows in sizes
+            for gemm, rows in ((self.gemms.in_graphs, in_graphs), (self.gemms.eager, token_counts))
             if isinstance(gemm, TritonGemm)
             for shape in (Shape(m, n, k).bucket() for m in rows for n, k in mxfp8_shapes(model))
         }
-        precompile(tiles, self._device)
+        precompile(tiles, self.device)
         for count in token_counts:
-            whole, rest = divmod(count, self.settings.context)
-            query_lengths = [self.settings.context] * whole + [rest] * (rest > 0)
+            whole, rest = divmod(count, settings.context)
+            query_lengths = [settings.context] * whole + [rest] * (rest > 0)
             self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths)

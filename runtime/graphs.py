@@ -17,9 +17,10 @@ class DecodeGraphs:
         self._sizes = sorted(sizes)
         self._padding = padding
         self._device = program.model.device
+        self._query_length = 1 + program.draft_length
         largest = max(sizes, default=0)
         self._slots = upload([program.table.padding_slot] * largest, self._device)
-        self._query_starts = upload(range(largest + 1), self._device)
+        self._query_starts = upload(range(largest + 1), self._device) * self._query_length
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._results: dict[int, StepResult] = {}
         if self._device.type == "cuda":
@@ -43,7 +44,8 @@ class DecodeGraphs:
 
     def run_uncaptured(self, size: int) -> StepResult:
         """What a graph holds, launched op by op on the slots of the last replay."""
-        return self._program(self._slots[:size], self._query_starts[: size + 1], size, self._gemm)
+        rows = self._slots[:size], self._query_starts[: size + 1]
+        return self._program(*rows, size * self._query_length, self._gemm)
 
     def _capture(self, size: int, pool: object) -> None:
         def run() -> None:

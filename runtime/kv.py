@@ -1,56 +1,153 @@
-"""The KV cache: named groups, each with a geometry of its own, over one numbering of pages."""
+"""The KV cache: named groups, each with a geometry of its own.
 
+The draft's group has smaller pages than the target's. Either a manager of its own hands them out, or
+they are a view of room that is set aside inside each of the target's pages.
+"""
+
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
+from servetune.kernels.attention import PagedRows
+from servetune.runtime.batch import Batch
+from servetune.runtime.kv_geometry import DRAFT, TARGET, KVGeometry
+from servetune.runtime.pages import PADDING_PAGE, Pool
+
 
 @dataclass(frozen=True)
-class KVGeometry:
-    layers: int
-    heads: int
-    dim: int
+class KVLayout:
+    geometries: Mapping[str, KVGeometry]
+    page_size: int
     dtype: torch.dtype
+    unified: bool = False
 
     @property
-    def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.dim * self.dtype.itemsize
+    def subpages(self) -> int:
+        """Draft pages that cover the tokens of one target page."""
+        return math.gcd(self.page_size, 4)
+
+    def bytes_per_token(self, group: str) -> int:
+        return self.geometries[group].bytes_per_token(self.dtype.itemsize) if group in self.geometries else 0
+
+    def payload_bytes(self, tokens: int) -> int:
+        return tokens * sum(map(self.bytes_per_token, self.geometries))
+
+    @property
+    def page_bytes(self) -> int:
+        """Of all groups, for one target page's tokens."""
+        if not (self.unified and DRAFT in self.geometries):
+            return self.payload_bytes(self.page_size)
+        draft = self.geometries[DRAFT]
+        subpage = self.page_size // self.subpages * draft.heads * draft.dim * self.dtype.itemsize
+        return math.ceil(self.payload_bytes(self.page_size) / subpage) * subpage
+
+    def pages_that_fit(self, memory_fraction: float, device: torch.device) -> int:
+        """In a fraction of the GPU memory that is free now, or of the host's memory."""
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            available = torch.cuda.mem_get_info(device)[0]
+        else:
+            available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return max(int(available * memory_fraction) // self.page_bytes - 1, 0)
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where a batch's tokens go in one group, and where its rows' contexts are."""
+
+    pages: torch.Tensor
+    offsets: torch.Tensor
+    rows: PagedRows
+
+
+class _Group:
+    def __init__(self, data: torch.Tensor, pool: int, subpages: int = 1, stride: int = 1) -> None:
+        """Page p of the pool holds this group's pages p * stride + j, for each j below `subpages`."""
+        self.data = data  # [layers, 2, pages, page size, heads, dim]
+        # Indexing costs microseconds, which every layer of an eager step would pay.
+        self.layers = [(keys, values) for keys, values in data]
+        self._pool, self._stride = pool, stride
+        self._subpages = torch.arange(subpages, dtype=torch.int32, device=data.device)
+
+    def locate(
+        self, page_tables: torch.Tensor, row: torch.Tensor | int, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The rows' tables of this group's own pages, and each position's page and offset."""
+        table, page_size = page_tables[self._pool], self.data.shape[3]
+        if self._stride > 1:
+            table = torch.add(self._subpages, table[..., None], alpha=self._stride).flatten(1)
+        return table, table[row, positions // page_size], positions % page_size
 
 
 class KVCache:
-    def __init__(
-        self, geometries: Mapping[str, KVGeometry], pages: int, page_size: int, device: torch.device
-    ) -> None:
-        self.pages = pages  # besides the padding page
-        self.page_size = page_size
-        self._groups = {
-            name: torch.empty(g.layers, 2, pages + 1, page_size, g.heads, g.dim, dtype=g.dtype, device=device)
-            for name, g in geometries.items()
-        }
-        # Indexing costs microseconds, which every layer of an eager step would pay.
-        self._layers = {
-            name: [(keys, values) for keys, values in pool] for name, pool in self._groups.items()
-        }
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pool.nbytes for pool in self._groups.values())
+    def __init__(self, layout: KVLayout, pages: int, device: torch.device) -> None:
+        """`pages` counts the target's, besides the padding page."""
+        self.layout = layout
+        self.pools = [Pool(pages, layout.page_size)]
+        self.nbytes = (pages + 1) * layout.page_bytes
+        self._device = device
+        if layout.unified and DRAFT in layout.geometries:
+            self._groups = self._unified_groups(pages + 1)
+        else:
+            if DRAFT in layout.geometries:
+                self.pools.append(Pool(pages * layout.subpages, layout.page_size // layout.subpages))
+            self._groups = {name: self._own_group(name, int(name == DRAFT)) for name in layout.geometries}
+        for group in self._groups.values():
+            group.data[:, :, PADDING_PAGE].zero_()
 
     def layer(self, group: str, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values, each [pages, page size, heads, dim]."""
-        return self._layers[group][index]
+        return self._groups[group].layers[index]
 
+    def address(self, group: str, batch: Batch) -> Addresses:
+        table, pages, offsets = self._groups[group].locate(batch.page_tables, batch.row, batch.positions)
+        return Addresses(pages, offsets, PagedRows(batch.query_starts, batch.lengths, table))
 
-def pages_that_fit(
-    geometries: Mapping[str, KVGeometry], page_size: int, memory_fraction: float, device: torch.device
-) -> int:
-    """How many pages fit in a fraction of the GPU memory that is free now, or of the host's memory."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        available = torch.cuda.mem_get_info(device)[0]
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    page_bytes = page_size * sum(geometry.bytes_per_token for geometry in geometries.values())
-    return max(int(available * memory_fraction) // page_bytes - 1, 0)
+    def gather(self, page_tables: torch.Tensor, length: int, payload: torch.Tensor) -> None:
+        """Copies one request's KV, group after group, into bytes that do not depend on the paging."""
+        for data, pages, offsets, part in self._parts(page_tables, length, payload):
+            part.copy_(data[:, :, pages, offsets])
+
+    def scatter(self, page_tables: torch.Tensor, length: int, payload: torch.Tensor) -> None:
+        for data, pages, offsets, part in self._parts(page_tables, length, payload):
+            data[:, :, pages, offsets] = part
+
+    def _parts(
+        self, page_tables: torch.Tensor, length: int, payload: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
+        positions = torch.arange(length, device=self._device)
+        parts = payload.split([length * self.layout.bytes_per_token(name) for name in self._groups])
+        for group, part in zip(self._groups.values(), parts, strict=True):
+            _, pages, offsets = group.locate(page_tables, 0, positions)
+            data = group.data.view(torch.int16)  # head sizes are even, so this suits every KV dtype
+            yield data, pages, offsets, part.view(torch.int16).view(len(data), 2, length, *data.shape[4:])
+
+    def _own_group(self, name: str, pool: int) -> _Group:
+        geometry, paging = self.layout.geometries[name], self.pools[pool]
+        shape = (geometry.layers, 2, paging.pages + 1, paging.page_size, geometry.heads, geometry.dim)
+        return _Group(torch.empty(shape, dtype=self.layout.dtype, device=self._device), pool)
+
+    def _unified_groups(self, pages: int) -> dict[str, _Group]:
+        """Each page holds the target's layers, then padding up to a whole sub-page, then the draft's."""
+        layout, subpages = self.layout, self.layout.subpages
+        page = layout.page_bytes // layout.dtype.itemsize
+        memory = torch.empty(pages * page, dtype=layout.dtype, device=self._device)
+
+        def view(geometry: KVGeometry, count: int, tokens: int, page_stride: int, start: int) -> torch.Tensor:
+            token = geometry.heads * geometry.dim
+            keys = layout.page_size * token
+            shape = (geometry.layers, 2, count, tokens, geometry.heads, geometry.dim)
+            return memory.as_strided(shape, (2 * keys, keys, page_stride, token, geometry.dim, 1), start)
+
+        draft, tokens = layout.geometries[DRAFT], layout.page_size // subpages
+        subpage = tokens * draft.heads * draft.dim
+        stride, start = page // subpage, page - 2 * draft.layers * subpages * subpage
+        # The view counts its own pages, from its own base: the target's count would cut it short.
+        count = (pages - 1) * stride + subpages
+        return {
+            TARGET: _Group(view(layout.geometries[TARGET], pages, layout.page_size, page, 0), 0),
+            DRAFT: _Group(view(draft, count, tokens, subpage, start), 0, subpages, stride),
+        }

@@ -8,7 +8,7 @@ import torch
 
 from servetune.kernels.gemm import describe_gpu, gemm_dense, gemm_native, gemm_triton
 from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile, default_tile
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels.mxfp8 import Mxfp8, widen
 
 Backend = Literal["auto", "native", "triton"]
 
@@ -85,3 +85,8 @@ class Linear:
         ]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return out if self.bias is None else out.add_(self.bias)
+
+    def dense(self, dtype: torch.dtype) -> torch.Tensor:
+        """The weight of a single projection, widened if need be."""
+        (weight,) = self.weights
+        return widen(weight, dtype) if isinstance(weight, Mxfp8) else weight.to(dtype)

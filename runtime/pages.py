@@ -1,4 +1,6 @@
-"""Who owns which KV page. A page id means the same page in every KV group."""
+"""Who owns which KV page."""
+
+from dataclasses import dataclass
 
 # Never handed out: padding rows write here, so they need no special case in any kernel.
 PADDING_PAGE = 0
@@ -8,21 +10,28 @@ def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
 
 
-class PageAllocator:
-    """Hands out pages 1 to `capacity`."""
+@dataclass(frozen=True)
+class Pool:
+    pages: int  # numbered from 1
+    page_size: int
 
-    def __init__(self, capacity: int, page_size: int) -> None:
-        self.capacity = capacity
-        self.page_size = page_size
-        self._free = list(range(capacity, PADDING_PAGE, -1))
+
+class PageAllocator:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self._free = list(range(pool.pages, PADDING_PAGE, -1))
 
     @property
     def free(self) -> int:
         return len(self._free)
 
+    def missing(self, owned: list[int], tokens: int) -> int:
+        """How many more pages `owned` needs to hold `tokens`."""
+        return max(pages_for(tokens, self.pool.page_size) - len(owned), 0)
+
     def grow(self, owned: list[int], tokens: int) -> bool:
         """Extends `owned` to hold `tokens`. If too few pages are free, takes none and returns False."""
-        missing = pages_for(tokens, self.page_size) - len(owned)
+        missing = self.missing(owned, tokens)
         if missing > len(self._free):
             return False
         owned.extend(self._free.pop() for _ in range(missing))

@@ -1,4 +1,15 @@
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+EAGER = 0  # stands in for a graph size
+
+
+class Round(NamedTuple):
+    """One verification of a request's drafts."""
+
+    position: int  # output tokens before it
+    accepted: int  # counted before the output is cut at a stop token or its cap, as vLLM counts
+    graph_size: int
 
 
 @dataclass(eq=False)
@@ -8,6 +19,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     seed: int = 0  # fixes this request's samples, whatever it is batched with
     output: list[int] = field(default_factory=list)
+    rounds: list[Round] = field(default_factory=list)
 
     @property
     def longest(self) -> int:

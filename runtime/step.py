@@ -1,10 +1,11 @@
-"""The program that every step runs, eagerly or inside a graph."""
+"""The program that every step runs, eagerly or inside a graph. Plain decode is speculation with no drafts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from servetune.runtime.batch import SlotTable
+from servetune.runtime.drafts.base import Drafter, Verified
 from servetune.runtime.kv import KVCache
 from servetune.runtime.linear import Gemm
 from servetune.runtime.models.base import Model
@@ -13,8 +14,8 @@ from servetune.runtime.sampling import Sampling, sample
 
 @dataclass(frozen=True)
 class StepResult:
-    produced: torch.Tensor  # int32 [rows, 2]: a count, then that many tokens
-    hidden: torch.Tensor  # [rows, hidden], what the LM head saw
+    produced: torch.Tensor  # int32 [rows, 2 + draft length]: a count, then that many tokens
+    hidden: torch.Tensor  # [rows, 1 + draft length, hidden], what the LM head saw
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,50 @@ class StepProgram:
     kv: KVCache
     table: SlotTable
     sampling: Sampling
+    drafter: Drafter | None
+    draft_length: int
 
     def __call__(
         self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int, gemm: Gemm
     ) -> StepResult:
         """Only shapes may steer this on the host: a graph would freeze any other host value."""
-        batch = self.table.batch(slots, query_starts, token_count)
-        hidden = self.model.forward(batch, self.kv, gemm)[query_starts[1:] - 1]
-        logits = self.model.logits(hidden, gemm)
-        lengths = batch.rows.context_lengths
+        table = self.table
+        batch = table.batch(slots, query_starts, token_count)
+        hidden, taps = self.model.forward(batch, self.kv, gemm, self.drafter.taps if self.drafter else ())
+
+        known = table.known[slots]
+        drafted = batch.lengths - known  # negative in the middle of a prompt
+        offsets = torch.arange(1 + self.draft_length, dtype=torch.int32, device=slots.device)
+        last = query_starts[1:] - 1
+        first = last - drafted.clamp(min=0)
+        scored = hidden[torch.minimum(first[:, None] + offsets, last[:, None])]
+        positions = known[:, None] + offsets
+        chosen = self._choose(scored, slots, positions, gemm)
+
+        # A draft d stands if the target chose it too. At a temperature that happens with probability p(d),
+        # and otherwise the choice follows p without d: rejection sampling, for drafts taken by argmax.
+        drafts = table.tokens[slots[:, None], positions[:, :-1]]
+        agreed = (chosen[:, :-1] == drafts) & (offsets[:-1] < drafted[:, None])
+        accepted = agreed.cumprod(1).sum(1, dtype=torch.int32)
+        produces = drafted >= 0
+        count = produces * (accepted + 1)
+        table.write(slots, positions, chosen, produces)
+        cached = torch.where(produces, known + accepted, batch.lengths)
+        table.advance(slots, known + count, cached)
+
+        if self.drafter:
+            following = replace(batch, tokens=table.tokens[slots[batch.row], batch.positions + 1])
+            verified = Verified(following, taps, first + accepted, cached)
+            guesses = self.drafter.propose(verified, self.kv, self.draft_length, gemm)
+            table.write(slots, positions[:, :-1] + count[:, None], guesses, produces)
+        return StepResult(torch.cat([count[:, None], chosen], dim=1), scored)
+
+    def _choose(
+        self, hidden: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, gemm: Gemm
+    ) -> torch.Tensor:
+        logits = self.model.head(hidden.flatten(0, 1), gemm)
         if self.table.uniforms is None:
-            sampled = logits.argmax(-1)
+            tokens = logits.argmax(-1)
         else:
-            sampled = sample(logits, self.table.uniforms[slots, lengths], self.sampling)
-        return StepResult(self.table.advance(slots, lengths, sampled.int()), hidden)
+            tokens = sample(logits, self.table.uniforms[slots[:, None], positions].flatten(), self.sampling)
+        return tokens.int().view(positions.shape)

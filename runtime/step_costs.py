@@ -7,9 +7,9 @@ from itertools import cycle, islice
 
 from servetune.kernels.timing import device_ms
 from servetune.runtime.engine import Engine
-from servetune.runtime.pages import pages_for
+from servetune.runtime.pages import PageAllocator
 from servetune.runtime.request import Request
-from servetune.runtime.scheduler import Plan
+from servetune.runtime.scheduler import Plan, reach
 
 # A replay and a direct launch run the same kernels. A value frozen at capture is off by far more.
 _REPLAY_TOLERANCE = 0.05
@@ -19,24 +19,29 @@ class HeldBatch:
     """Prefilled prompts whose next decode step can be run again and again. It uses up the engine."""
 
     def __init__(self, engine: Engine, prompts: Sequence[list[int]]) -> None:
-        self._table = engine.table
+        table = engine.table
         self._slots: list[int] = []
-        free_pages = iter(range(1, engine.kv.pages + 1))
+        allocators = [PageAllocator(pool) for pool in engine.kv.pools]
         for slot, prompt in enumerate(prompts[: engine.settings.max_batch]):
-            needed = pages_for(len(prompt) + 1, engine.kv.page_size)
-            pages = [(slot, index, page) for index, page in enumerate(islice(free_pages, needed))]
-            if len(pages) < needed:
+            pages: list[list[int]] = [[] for _ in allocators]
+            tokens = reach(len(prompt) + 1, engine.settings.draft_length)
+            if not all(
+                allocator.grow(owned, tokens) for allocator, owned in zip(allocators, pages, strict=True)
+            ):
                 break
-            self._table.apply(Plan(admitted=[(slot, Request(prompt, max_tokens=1))], new_pages=pages))
+            new_pages = [
+                (pool, slot, *entry) for pool, owned in enumerate(pages) for entry in enumerate(owned)
+            ]
+            table.apply(Plan(admitted=[(slot, Request(prompt, max_tokens=1))], new_pages=new_pages))
             for start in range(0, len(prompt), engine.settings.prefill_chunk):
                 engine.run_eagerly([slot], [min(engine.settings.prefill_chunk, len(prompt) - start)])
             self._slots.append(slot)
-        self._known, self._cached = self._table.known.clone(), self._table.cached.clone()
+        self._saved = [(live, live.clone()) for live in (table.tokens, table.known, table.cached)]
 
     def rewound(self, rows: int) -> list[int]:
         """Slots for a step of `rows` rows. If the pool holds fewer prompts, rows repeat them."""
-        self._table.known.copy_(self._known)
-        self._table.cached.copy_(self._cached)
+        for live, saved in self._saved:
+            live.copy_(saved)
         return list(islice(cycle(self._slots), rows))
 
 

@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+# Before torch is imported. Processes whose threads compete for cores slow each other a hundredfold.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
@@ -14,8 +18,6 @@ def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,3 +48,11 @@ def checkpoints(tmp_path_factory):
     from tiny_models import save_tiny_checkpoint
 
     return cache(lambda name: save_tiny_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def heads(checkpoints, tmp_path_factory):
+    """Folders of a GQA and an MHA head that were trained for the tiny llama."""
+    from tiny_heads import train_tiny_heads
+
+    return train_tiny_heads(checkpoints("llama"), tmp_path_factory.mktemp("heads"))

@@ -7,7 +7,7 @@ from servetune.tuner.worker.loop import answer_calls
 
 
 class Host:
-    def __init__(self, report):
+    def __init__(self, report, connection):
         self.report, self.config = report, None
 
     def load(self, config):

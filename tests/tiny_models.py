@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, and helpers to serve them."""
 
 import json
+import os
 import random
 
 import torch
@@ -10,17 +11,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from servetune.kernels import mxfp8
 from servetune.runtime.engine import Engine, EngineSettings
-from servetune.runtime.kv import KVCache
+from servetune.runtime.kv import KVCache, KVLayout
 from servetune.runtime.linear import route_gemms
 from servetune.runtime.models.source import FAMILIES, ModelSource
 from servetune.runtime.request import Request
 
+SMOLLM2 = os.environ.get("SERVETUNE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 VOCAB = 260
 _SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 96,
     "intermediate_size": 128,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 3,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
@@ -123,20 +125,38 @@ def load(path, device, dtype=torch.float32, quantized=False):
     return ModelSource(str(path)).load(dtype, device, quantized)
 
 
-def make_engine(model, pages=200, page_size=4, backend="auto", activations="bf16", tiles=None, **settings):
+def make_engine(
+    model,
+    pages=200,
+    page_size=4,
+    backend="auto",
+    activations="bf16",
+    tiles=None,
+    drafter=None,
+    unified=False,
+    kv_dtype=None,
+    engine_type=Engine,
+    **settings,
+):
     defaults = {"context": 80, "max_batch": 8, "prefill_chunk": 256, "graph_sizes": (), "padding": True}
-    kv = KVCache(model.kv_groups, pages, page_size, model.device)
+    defaults["draft_length"] = 3 if drafter else 0
+    geometries = {**model.kv_groups, **(drafter.kv_groups if drafter else {})}
+    kv = KVCache(KVLayout(geometries, page_size, kv_dtype or model.dtype, unified), pages, model.device)
     gemms = route_gemms(backend, activations, tiles or {}, model.dtype, model.device)
-    return Engine(model, kv, gemms, EngineSettings(**defaults | settings))
+    return engine_type(model, kv, gemms, EngineSettings(**defaults | settings), drafter)
 
 
 def generate(engine, prompts, max_tokens, stop_tokens=frozenset()):
+    return [request.output for request in serve(engine, prompts, max_tokens, stop_tokens)]
+
+
+def serve(engine, prompts, max_tokens, stop_tokens=frozenset()):
     requests = [Request(prompt, max_tokens, stop_tokens, seed) for seed, prompt in enumerate(prompts)]
     for request in requests:
         engine.submit(request)
     while not engine.idle:
         engine.step()
-    return [request.output for request in requests]
+    return requests
 
 
 def transformers_greedy(model, prompts, max_tokens, stop_tokens=None):

@@ -1,14 +1,15 @@
 """What the engine needs from an architecture."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
 
 from servetune.kernels.mxfp8 import Mxfp8
 from servetune.runtime.batch import Batch
-from servetune.runtime.kv import KVCache, KVGeometry
+from servetune.runtime.kv import KVCache
+from servetune.runtime.kv_geometry import KVGeometry
 from servetune.runtime.linear import Gemm, Linear
 
 
@@ -16,11 +17,13 @@ class Model(Protocol):
     dtype: torch.dtype
     device: torch.device
     kv_groups: Mapping[str, KVGeometry]
+    embedding: torch.Tensor
+    head: Linear
 
-    def forward(self, batch: Batch, kv: KVCache, gemm: Gemm) -> torch.Tensor:
-        """The final, normed hidden state of every token."""
-
-    def logits(self, hidden: torch.Tensor, gemm: Gemm) -> torch.Tensor: ...
+    def forward(
+        self, batch: Batch, kv: KVCache, gemm: Gemm, taps: Sequence[int] = ()
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Each token's final, normed hidden state, and its residual stream as it enters the `taps` layers."""
 
     def linears(self) -> Iterator[Linear]: ...
 

@@ -13,8 +13,9 @@ from servetune.runtime.errors import BadInput
 class ModelFiles:
     """Fetches one file at a time, so that a model is refused before its weights are downloaded."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, key: str = "model.path") -> None:
         self.path = path
+        self.key = key  # the config key that messages name
         self._is_folder = Path(path).is_dir()
 
     def find(self, name: str) -> Path | None:
@@ -29,9 +30,9 @@ class ModelFiles:
         if file := self.find(name):
             return file
         if self._is_folder:
-            raise BadInput(f"model.path: {self.path} has no {name}. Name a whole Hugging Face checkpoint.")
+            raise BadInput(f"{self.key}: {self.path} has no {name}. Name a whole Hugging Face checkpoint.")
         raise BadInput(
-            f"model.path: {self.path} is not a folder, and the Hugging Face hub gave no {name} for it. "
+            f"{self.key}: {self.path} is not a folder, and the Hugging Face hub gave no {name} for it. "
             "Check the spelling and the network, or run `hf auth login` for a gated model."
         )
 

@@ -12,7 +12,7 @@ from servetune.runtime.errors import BadInput
 from servetune.runtime.models import llama
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.weights import CheckpointWeights, RandomWeights, Weights
+from servetune.runtime.models.weights import CheckpointWeights, RandomWeights, Weights, open_safetensors
 
 # A family's module offers MODEL_TYPES, unsupported(config) and Decoder(config, weights).
 FAMILIES = {model_type: family for family in (llama,) for model_type in family.MODEL_TYPES}
@@ -26,7 +26,7 @@ class ModelSource:
         self._random_weights = random_weights
         self._is_preset = random_weights and path in _PRESETS
         stored = _PRESETS[path] if self._is_preset else self._files.json("config.json", required=True)
-        self.config = _checked_config(stored, path)
+        self.config = checked_config(stored, self._files)
         self.context_limit: int = self.config.max_position_embeddings
         self.vocab_size: int = self.config.vocab_size
         quantization = stored.get("quantization_config") or self._optional("hf_quant_config.json")
@@ -51,7 +51,8 @@ class ModelSource:
         if self._random_weights:
             weights = RandomWeights(dtype, device, quantized, seed)
         else:
-            weights = CheckpointWeights(dtype, device, quantized, self._files, self.stored_mxfp8)
+            stored = open_safetensors(self._files)
+            weights = CheckpointWeights(dtype, device, self._files, stored, quantized, self.stored_mxfp8)
         model: Model = FAMILIES[self.config.model_type].Decoder(self.config, weights)
         return model
 
@@ -59,11 +60,12 @@ class ModelSource:
         return {} if self._is_preset else self._files.json(name)
 
 
-def _checked_config(stored: dict[str, Any], path: str) -> Any:
-    model_type = stored.get("model_type")
+def checked_config(stored: dict[str, Any], files: ModelFiles) -> Any:
+    """A transformers config for an architecture that is supported in full."""
+    model_type, named = stored.get("model_type"), f"{files.key}: {files.path}"
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise BadInput(
-            f"model.path: {path} has model_type {model_type!r}, which is not supported. "
+            f"{named} has model_type {model_type!r}, which is not supported. "
             f"Use a model of type {', '.join(FAMILIES)}."
         )
     try:
@@ -71,9 +73,9 @@ def _checked_config(stored: dict[str, Any], path: str) -> Any:
         feature = FAMILIES[model_type].unsupported(config)
     except Exception as error:  # transformers' validators raise several unrelated types
         reason = " ".join(str(error).split())
-        raise BadInput(f"model.path: config.json of {path} is not valid ({reason}). Mend it.") from None
+        raise BadInput(f"{named} has a config.json that is not valid ({reason}). Mend it.") from None
     if feature:
-        raise BadInput(f"model.path: {path} uses what is not supported: {feature}. Use another model.")
+        raise BadInput(f"{named} uses what is not supported: {feature}. Use another model.")
     return config
 
 

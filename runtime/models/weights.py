@@ -1,7 +1,8 @@
 """The one place where a model gets its tensors: from safetensors files, or at random."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +19,8 @@ _INDEX = "model.safetensors.index.json"
 # MiniMax's "weight_scale_inv" is multiplied too, despite its name.
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+StoredTensors = dict[str, Callable[[], torch.Tensor]]  # each is read when it is called
 
 
 class Weights(ABC):
@@ -68,51 +71,66 @@ class RandomWeights(Weights):
         return values.normal_(float(name.endswith("norm.weight")), 0.02, generator=self._generator)
 
 
+def open_safetensors(files: ModelFiles) -> StoredTensors:
+    """Opening checks a shard's length against its header, so a cut file is found before any loading."""
+    tensors: StoredTensors = {}
+    shard_names = set(files.json(_INDEX).get("weight_map", {}).values()) or {"model.safetensors"}
+    for file in map(files.require, sorted(shard_names)):
+        try:
+            shard = safe_open(file, framework="pt")
+        except (SafetensorError, OSError) as error:
+            raise BadInput(f"{file} is truncated or damaged ({error}). Fetch it again.") from None
+        names = shard.keys()
+        tensors |= {name: partial(shard.get_tensor, name) for name in names}
+    return tensors
+
+
 class CheckpointWeights(Weights):
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantized: bool, files: ModelFiles, stored_mxfp8: bool
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        files: ModelFiles,
+        stored: StoredTensors,
+        quantized: bool = False,
+        stored_mxfp8: bool = False,
     ) -> None:
         super().__init__(dtype, device, quantized)
-        self._path = files.path
+        self._files = files
+        self._stored = stored
         self._stored_mxfp8 = stored_mxfp8
-        self._shards: dict[str, Any] = {}
-        # Opening checks a shard's length against its header, so a cut file is found before any loading.
-        for shard_name in sorted(set(files.json(_INDEX).get("weight_map", {}).values())) or [
-            "model.safetensors"
-        ]:
-            file = files.require(shard_name)
-            try:
-                shard = safe_open(file, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise BadInput(f"{file} is truncated or damaged ({error}). Fetch it again.") from None
-            self._shards |= dict.fromkeys(shard.keys(), shard)
+        self.unread = set(stored)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self._read(name, shape, _PLAIN_DTYPES).to(self.dtype)
+        return self.read(name, shape, _PLAIN_DTYPES).to(self.dtype)
 
     def _matrix(self, name: str, rows: int, inputs: int, quantize: bool) -> torch.Tensor | Mxfp8:
         if not self._stored_mxfp8:
             return super()._matrix(name, rows, inputs, quantize)
         # The tensors say which layers the producer left out; its lists of patterns differ by format.
-        scale_name = next((f"{name}.{end}" for end in _SCALE_NAMES if f"{name}.{end}" in self._shards), None)
+        scale_name = next((f"{name}.{end}" for end in _SCALE_NAMES if f"{name}.{end}" in self._stored), None)
         if scale_name is None:
             return self.tensor(f"{name}.weight", rows, inputs)
-        elements = self._read(f"{name}.weight", (rows, inputs), (torch.float8_e4m3fn,))
-        scales = self._read(scale_name, (rows, inputs // mxfp8.BLOCK), (torch.uint8, torch.float8_e8m0fnu))
+        elements = self.read(f"{name}.weight", (rows, inputs), (torch.float8_e4m3fn,))
+        scales = self.read(scale_name, (rows, inputs // mxfp8.BLOCK), (torch.uint8, torch.float8_e8m0fnu))
         matrix = Mxfp8(elements, scales.view(torch.uint8))
         # The kernels' bit moves would read a NaN element as 480.
         if ((matrix.codes & 0x7F) == 0x7F).any() or (matrix.scales == 255).any():
-            raise BadInput(f"model.path: {name} in {self._path} holds NaN. Quantise the model again.")
+            raise self._refusal(f"holds NaN in {name}. Quantise the model again.")
         return matrix if self._quantized else mxfp8.widen(matrix, self.dtype)
 
-    def _read(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
-        if name not in self._shards:
-            raise BadInput(f"model.path: {self._path} lacks the tensor {name}. Fetch the checkpoint again.")
-        tensor: torch.Tensor = self._shards[name].get_tensor(name)
+    def read(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
+        if name not in self._stored:
+            raise self._refusal(f"lacks the tensor {name}. Fetch the checkpoint again.")
+        tensor = self._stored[name]()
+        self.unread.discard(name)
         if tensor.shape != shape or tensor.dtype not in dtypes:
-            raise BadInput(
-                f"model.path: {name} in {self._path} is {tensor.dtype} {list(tensor.shape)}, but config.json "
+            raise self._refusal(
+                f"has {name} as {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"calls for {dtypes[0]} {list(shape)}. Use the config that belongs to these weights."
             )
         # A copy, since the file is mapped: it may be unaligned, and may change while the model serves.
         return tensor.to(self.device, copy=True)
+
+    def _refusal(self, problem: str) -> BadInput:
+        return BadInput(f"{self._files.key}: {self._files.path} {problem}")

@@ -61,7 +61,7 @@ def launch_gemms():
 
 def launch_layer_ops():
     for tokens, kv_heads, group, dim in ((2, 3, 3, 64), (100, 8, 4, 128)):
-        keys, values = bf16(2, 4, 16, kv_heads, dim)
+        keys, values = bf16(2, 4, 16, kv_heads, dim).to(torch.float8_e4m3fn if dim == 64 else torch.bfloat16)
         index = torch.zeros(tokens, dtype=torch.int32)
         places = rope.TokenPlaces(*torch.zeros(2, tokens, dim // 2), index, index)
         norms = rope.HeadNorms(bf16(dim), bf16(dim), 1e-6) if dim == 128 else None

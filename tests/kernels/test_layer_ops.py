@@ -79,3 +79,19 @@ def test_rope_and_store(kv_heads, group, dim, normed, device, dtype):
     ours = rope.rope_and_store_triton(qkv, *our_pool.unbind(1), places, norms)
     assert_close(ours, rope.rope_and_store_reference(qkv, *reference_pool.unbind(1), places, norms))
     assert_close(our_pool, reference_pool)
+
+
+def test_an_fp8_cache_rounds_saturates_and_is_read_back(device, dtype):
+    qkv = torch.randn(20, 8 * 32, device=device) * torch.logspace(-3, 3, 20, device=device)[:, None]
+    position = torch.arange(20, dtype=torch.int32, device=device)
+    unrotated = torch.ones(20, 16, device=device), torch.zeros(20, 16, device=device)
+    places = rope.TokenPlaces(*unrotated, position // 8, position % 8)
+    ours, reference = torch.zeros(2, 2, 3, 8, 2, 32, device=device).to(torch.float8_e4m3fn)
+    rope.rope_and_store_triton(qkv.to(dtype), *ours, places, None)
+    rope.rope_and_store_reference(qkv.to(dtype), *reference, places, None)
+    assert torch.equal(ours.float(), reference.float())
+    assert ours.float().max() == 448
+    queries = torch.randn(3, 4, 32, device=device).to(dtype)
+    rows = attention.PagedRows(int32([0, 3], device), int32([11], device), int32([[0, 1]], device))
+    expected = attention.paged_attention_reference(queries, *reference.to(dtype), rows)
+    assert_close(attention.paged_attention_triton(queries, *ours, rows), expected)

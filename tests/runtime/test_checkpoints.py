@@ -37,12 +37,12 @@ def folder(checkpoints, tmp_path):
             {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
             "quantised as 'NVFP4'",
         ),
-        ({"hidden_size": "wide"}, "config.json .* is not valid"),
+        ({"hidden_size": "wide"}, "config.json that is not valid"),
         (
             {"intermediate_size": 64},
-            r"gate_proj.weight .* \[128, 96\], but config.json calls for .* \[64, 96\]",
+            r"gate_proj.weight as .* \[128, 96\], but config.json calls for .* \[64, 96\]",
         ),
-        ({"num_hidden_layers": 3, "layer_types": None}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 4, "layer_types": None}, "lacks the tensor model.layers.3"),
     ],
 )
 def test_a_config_that_would_run_wrongly_is_refused(changes, message, folder):

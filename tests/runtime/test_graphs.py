@@ -3,12 +3,14 @@ import torch
 
 from servetune.kernels.gemm_tiles import Shape, Tile
 from servetune.runtime.linear import NativeGemm, TritonGemm, route_gemms
+from servetune.runtime.models.source import ModelSource
 from servetune.runtime.step_costs import HeldBatch, step_costs
-from tiny_models import generate, load, make_engine, random_prompts
+from servetune.tuner.spaces.graphs import default_sizes
+from tiny_models import SMOLLM2, generate, load, make_engine, random_prompts
 
 
 def worst_row_error(actual, expected):
-    return ((actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max().item()
+    return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max().item()
 
 
 def replay_errors(engine, prompts):
@@ -43,6 +45,25 @@ def test_replay_agrees_with_eager_at_every_size(sizes, dtype, quantized, limit, 
     model = load(checkpoints("qwen3"), device, dtype, quantized)
     errors = replay_errors(make_engine(model, max_batch=20, graph_sizes=sizes), random_prompts(20))
     assert len(errors) == 20
+    assert max(errors.values()) < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+@pytest.mark.parametrize("sizes", [default_sizes(64), range(1, 65)], ids=["padded", "exact"])
+@pytest.mark.parametrize(
+    ("path", "dtype", "limit"),
+    [(SMOLLM2, torch.float32, 1e-4), (SMOLLM2, torch.bfloat16, 0.1), ("Qwen/Qwen3-8B", torch.bfloat16, 0.1)],
+    ids=["smollm2-float32", "smollm2-mxfp8", "qwen3_8b-mxfp8"],
+)
+def test_replay_agrees_with_eager_on_whole_models(path, dtype, limit, sizes, device):
+    source = ModelSource(path, random_weights=path != SMOLLM2)
+    engine = make_engine(
+        source.load(dtype, device, dtype == torch.bfloat16), 800, max_batch=64, graph_sizes=sizes
+    )
+    errors = replay_errors(engine, random_prompts(64))
+    print(f"worst row of {len(errors)} batch sizes: {max(errors.values()):.1e}")
+    assert len(errors) == 64
     assert max(errors.values()) < limit
 
 
@@ -89,6 +110,6 @@ def test_graphs_launch_the_tables_tiles_and_defaults_elsewhere(checkpoints, devi
 def test_a_graph_that_differs_from_eager_execution_is_not_timed(checkpoints, monkeypatch, device):
     model = load(checkpoints("llama"), device)
     engine, forward = make_engine(model, graph_sizes=(2,)), model.forward
-    monkeypatch.setattr(model, "forward", lambda *arguments: forward(*arguments).flip(1))
+    monkeypatch.setattr(model, "forward", lambda *arguments: (forward(*arguments)[0].flip(1), []))
     with pytest.raises(RuntimeError, match="size 2 differs from eager"):
         dict(step_costs(engine, random_prompts(2)))

@@ -1,7 +1,6 @@
 """In float32, greedy tokens are those of transformers, however the engine batches them."""
 
 import json
-import os
 import shutil
 from functools import cache
 from importlib.resources import files
@@ -15,6 +14,7 @@ from servetune.runtime.models.source import ModelSource
 from tiny_models import (
     ARCHITECTURES,
     MXFP8_FORMATS,
+    SMOLLM2,
     convert_to_mxfp8,
     generate,
     load,
@@ -79,7 +79,7 @@ def test_mxfp8_checkpoints(producer, left_out, checkpoints, tmp_path, device):
     assert ModelSource(str(folder)).stored_mxfp8
     for quantized in (True, False):
         model = load(folder, device, quantized=quantized)
-        assert mxfp8_shapes(model).total() == quantized * (8 if "lm_head" in left_out else 10)
+        assert mxfp8_shapes(model).total() == quantized * (12 if "lm_head" in left_out else 14)
         assert generate(make_engine(model), PROMPTS[:3], 16) == expected
 
 
@@ -95,7 +95,7 @@ def test_quantising_on_load_gives_the_mxfp8_checkpoints_model(checkpoints, tmp_p
 
 @pytest.fixture(scope="module")
 def smollm2():
-    path = os.environ.get("SERVETUNE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    path = SMOLLM2
     source = ModelSource(path)
     lines = files("servetune.tuner").joinpath("data/gsm8k/test.jsonl").read_text().splitlines()[:3]
     chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]

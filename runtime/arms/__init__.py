@@ -1,0 +1,1 @@
+"""The roles of disaggregated serving. The aggregated arm is the engine by itself."""

@@ -1,0 +1,138 @@
+"""A context role prefills and picks the first token. A generation role takes over its KV and decodes."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from servetune.runtime.arms.channel import Channel
+from servetune.runtime.batch import upload
+from servetune.runtime.engine import Engine
+from servetune.runtime.request import Request
+
+
+class Link(Protocol):
+    """Carries small messages between the roles, and raises if the other one is gone."""
+
+    def send(self, message: Any, /) -> None: ...
+    def poll(self) -> bool: ...
+    def recv(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Prefill:
+    buffer: int
+    prompt: list[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    buffer: int
+    tokens: list[int]  # the first token, then its drafts
+    seconds: float  # to gather and send the KV
+
+
+def serve_context(engine: Engine, link: Link, channel: Channel) -> None:
+    """Prefills until the link sends None."""
+    engine.overlap = False  # a request's pages must outlast the step that finishes it
+    buffers: dict[Request, int] = {}
+    while True:
+        while not buffers or link.poll():
+            if (asked := link.recv()) is None:
+                return
+            request = Request(asked.prompt, max_tokens=1, seed=asked.seed)
+            buffers[request] = asked.buffer
+            engine.submit(request)
+        for request in engine.step():
+            start, index = time.perf_counter(), buffers.pop(request)
+            slot, length = engine.scheduler.slot_of(request), len(request.prompt)
+            size = engine.kv.layout.payload_bytes(length)
+            engine.kv.gather(engine.table.page_tables[:, slot, None], length, channel.buffers[index, :size])
+            channel.send(index, size)
+            seconds = time.perf_counter() - start
+            tokens = engine.table.tokens[slot, length : length + 1 + engine.settings.draft_length].tolist()
+            link.send(Prefilled(index, tokens, seconds))
+
+
+@dataclass
+class Transfers:
+    count: int = 0
+    bytes: int = 0
+    seconds: float = 0.0  # gathering, copying and scattering; waiting for a turn is not counted
+
+
+class GenerationRole:
+    """Serves as an engine does. A request holds a staging buffer from its prefill until it gets a slot."""
+
+    def __init__(self, engine: Engine, link: Link, channel: Channel) -> None:
+        self._engine, self._link, self._channel = engine, link, channel
+        self._unsent: deque[Request] = deque()
+        self._free_buffers = list(range(len(channel.buffers)))
+        self._prefilling: dict[int, Request] = {}
+        self._scattering: deque[tuple[int, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self.transfers = Transfers()
+
+    @property
+    def idle(self) -> bool:
+        return self._engine.idle and not (self._unsent or self._prefilling or self._scattering)
+
+    def submit(self, request: Request) -> None:
+        self._unsent.append(request)
+        self._send()
+
+    def step(self) -> list[Request]:
+        self._send()
+        started: list[Request] = []
+        while self._prefilling and (self._link.poll() or (self._engine.idle and not started)):
+            started.append(self._take(self._link.recv()))
+        return started or self._engine.step()  # a first token does not wait for a decode step
+
+    def _send(self) -> None:
+        while self._scattering and self._scattering[0][2].query():
+            index, start, end = self._scattering.popleft()
+            self.transfers.seconds += start.elapsed_time(end) / 1e3
+            self._free_buffers.append(index)
+        while self._unsent and self._free_buffers:
+            request, index = self._unsent.popleft(), self._free_buffers.pop()
+            self._prefilling[index] = request
+            self._link.send(Prefill(index, request.prompt, request.seed))
+
+    def _take(self, prefilled: Prefilled) -> Request:
+        request, start = self._prefilling.pop(prefilled.buffer), time.perf_counter()
+        size = self._engine.kv.layout.payload_bytes(len(request.prompt))
+        self._channel.receive(prefilled.buffer, size)
+        self.transfers.count += 1
+        self.transfers.bytes += size
+        self.transfers.seconds += prefilled.seconds + time.perf_counter() - start
+        request.output.append(prefilled.tokens[0])
+        if request.finished:
+            self._free_buffers.append(prefilled.buffer)
+        else:
+            self._engine.submit(request, partial(self._install, prefilled, len(request.prompt)))
+        return request
+
+    def _install(self, prefilled: Prefilled, length: int, slot: int) -> None:
+        engine = self._engine
+        engine.table.tokens[slot, length : length + len(prefilled.tokens)] = upload(
+            prefilled.tokens, engine.device
+        )
+        engine.table.cached[slot].fill_(length)
+        payload = self._channel.buffers[prefilled.buffer, : engine.kv.layout.payload_bytes(length)]
+        if engine.device.type == "cuda":  # the buffer is in use until the device gets to the copy
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            self._scatter(slot, length, payload.to(engine.device))
+            end.record()
+            self._scattering.append((prefilled.buffer, start, end))
+        else:
+            began = time.perf_counter()
+            self._scatter(slot, length, payload)
+            self.transfers.seconds += time.perf_counter() - began
+            self._free_buffers.append(prefilled.buffer)
+
+    def _scatter(self, slot: int, length: int, payload: torch.Tensor) -> None:
+        self._engine.kv.scatter(self._engine.table.page_tables[:, slot, None], length, payload)

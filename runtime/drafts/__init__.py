@@ -1,0 +1,1 @@
+"""Drafters, their checkpoints and their training."""

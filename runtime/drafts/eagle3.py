@@ -1,0 +1,119 @@
+"""EAGLE3 chain drafting.
+
+Draft slot i holds the target's features at position i and the token at i + 1, and predicts token i + 2.
+Each step runs the head over the verified tokens with true features, which replaces the KV that it
+wrote while guessing.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from servetune.kernels.norm import add_rms_norm
+from servetune.runtime.batch import Batch
+from servetune.runtime.drafts.base import Verified
+from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_head_config, save_full
+from servetune.runtime.errors import BadInput
+from servetune.runtime.kv import KVCache
+from servetune.runtime.kv_geometry import DRAFT, KVGeometry
+from servetune.runtime.linear import Gemm, Linear
+from servetune.runtime.models import llama
+from servetune.runtime.models.base import Model
+from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.models.weights import CheckpointWeights
+
+_NOT_FOR_SERVING = ("t2d", "inv_freq", "verifier_lm_head.weight", "verifier_norm.weight")
+
+
+class Eagle3:
+    def __init__(
+        self, files: ModelFiles, target: Model, target_config: Any, taps: Sequence[int] | None = None
+    ) -> None:
+        self._files = files
+        self.config = config = read_head_config(files, target_config, taps)
+        layer, width = config.layer, target_config.hidden_size
+        hidden, dim = layer.hidden_size, llama.head_dim(layer)
+        self.taps = config.taps
+        self.kv_groups: Mapping[str, KVGeometry] = {DRAFT: KVGeometry(1, layer.num_key_value_heads, dim)}
+        self.grouped_query: bool = layer.num_key_value_heads < layer.num_attention_heads
+
+        stored = open_head_tensors(files, config.compact)
+        weights = CheckpointWeights(target.dtype, target.device, files, stored)
+        joined = len(self.taps) * width
+        self._tap_norms = [
+            weights.tensor(f"fc_norm.{i}.weight", width) for i in range(len(self.taps)) if config.fc_norm
+        ]
+        self._joined_norm = weights.tensor("input_norm.weight", joined) if config.norm_before_fc else None
+        self._fc = weights.linear({"fc": hidden}, joined, bias="fc.bias" in stored)
+        self._layer = llama.load_layer(layer, weights, LAYER, attention_inputs=2 * hidden)
+        self._hidden_norm = weights.tensor(f"{LAYER}.hidden_norm.weight", hidden)
+        self._final_norm = weights.tensor("norm.weight", hidden)
+        self._frequencies = llama.rope_frequencies(layer.rope_parameters, dim).to(target.device)
+
+        # What the head leaves out is the target's, if that has the right shape.
+        borrows, vocabulary = hidden == width, config.draft_vocab_size
+        reduced = vocabulary != layer.vocab_size
+        self._embedding = target.embedding
+        if "embed_tokens.weight" in stored or not borrows:
+            self._embedding = weights.tensor("embed_tokens.weight", layer.vocab_size, hidden)
+        self._target_ids = torch.arange(vocabulary, dtype=torch.int32, device=target.device)
+        if "d2t" in stored or reduced:
+            self._target_ids += weights.read("d2t", (vocabulary,), (torch.int64, torch.int32))
+        if not 0 <= self._target_ids.min() <= self._target_ids.max() < layer.vocab_size:
+            raise BadInput(f"{files.key}: d2t in {files.path} leaves the vocabulary. It must hold offsets.")
+        if config.compact:
+            self._head = Linear((target.head.dense(target.dtype)[self._target_ids],))
+        elif "lm_head.weight" in stored or reduced or not borrows:
+            self._head = weights.linear({"lm_head": vocabulary}, hidden, bias=False)
+        else:
+            self._head = target.head
+        # A norm that the config forgets to declare would cost acceptance and raise no error.
+        for name in sorted(name for name in weights.unread if not name.endswith(_NOT_FOR_SERVING)):
+            raise BadInput(
+                f"{files.key}: {files.path} holds {name}, which its config.json does not call for."
+            )
+
+    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
+        batch = verified.batch
+        carried, normed = self._forward(batch, self._features(verified.taps, gemm), kv, gemm)
+        carried, normed = carried[verified.last_kept], normed[verified.last_kept]
+        guesses = [self._guess(normed, gemm)]
+        starts = torch.arange(len(normed) + 1, dtype=torch.int32, device=normed.device)
+        batch = replace(batch, row=starts[:-1], query_starts=starts, lengths=verified.kept_lengths)
+        for _ in range(length - 1):
+            batch = replace(batch, tokens=guesses[-1], positions=batch.lengths, lengths=batch.lengths + 1)
+            carried, normed = self._forward(batch, carried, kv, gemm)
+            guesses.append(self._guess(normed, gemm))
+        return torch.stack(guesses, dim=1)
+
+    def export(self, folder: Path) -> None:
+        """Writes a compact head out in full."""
+        tensors = {name: read() for name, read in open_head_tensors(self._files, compact=True).items()}
+        tensors["lm_head.weight"] = self._head.dense(torch.bfloat16)
+        save_full(folder, self._files.json("config.json"), tensors)
+
+    def _norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return add_rms_norm(x, None, weight, self._layer.eps)[1]
+
+    def _features(self, taps: list[torch.Tensor], gemm: Gemm) -> torch.Tensor:
+        joined = torch.cat(list(map(self._norm, taps, self._tap_norms)) or taps, dim=1)
+        return self._fc(joined if self._joined_norm is None else self._norm(joined, self._joined_norm), gemm)
+
+    def _forward(
+        self, batch: Batch, features: torch.Tensor, kv: KVCache, gemm: Gemm
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the next draft step takes as its features, and what the LM head takes."""
+        embedded = self._norm(self._embedding.index_select(0, batch.tokens), self._layer.attention_norm)
+        normed = self._norm(features, self._hidden_norm)
+        residual = normed if self.config.norm_before_residual else features
+        where = llama.place_tokens(batch, kv, DRAFT, self._frequencies)
+        inputs = torch.cat([embedded, normed], dim=1)
+        residual, update = self._layer(residual, inputs, kv.layer(DRAFT, 0), where, gemm)
+        output, normed = add_rms_norm(residual, update, self._final_norm, self._layer.eps)
+        return normed if self.config.norm_output else output, normed
+
+    def _guess(self, normed: torch.Tensor, gemm: Gemm) -> torch.Tensor:
+        return self._target_ids[self._head(normed, gemm).argmax(-1)]

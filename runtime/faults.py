@@ -1,0 +1,62 @@
+"""Deliberate defects, for proving a gate. Each leaves the output right and lowers only acceptance.
+
+Nothing else in the runtime imports this module.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from servetune.runtime.arms.disaggregated import GenerationRole
+from servetune.runtime.batch import Batch
+from servetune.runtime.drafts.base import Drafter, Verified
+from servetune.runtime.engine import Engine
+from servetune.runtime.graphs import DecodeGraphs
+from servetune.runtime.kv import Addresses, KVCache
+from servetune.runtime.kv_geometry import TARGET, KVGeometry
+from servetune.runtime.linear import Gemm
+from servetune.runtime.pages import PADDING_PAGE
+from servetune.runtime.step import StepProgram
+
+
+class DropsDraftKV(GenerationRole):
+    """The prompt's draft KV is lost in the handoff."""
+
+    def _scatter(self, slot: int, length: int, payload: torch.Tensor) -> None:
+        damaged = payload.clone()
+        damaged[length * self._engine.kv.layout.bytes_per_token(TARGET) :] = 0
+        super()._scatter(slot, length, damaged)
+
+
+class MisreadsInSmallGraphs(Engine):
+    """In graphs of size 1 and 2, a GQA head reads the wrong KV pages. Meant for the generation role."""
+
+    def _capture(self, program: StepProgram) -> DecodeGraphs:
+        drafter = program.drafter
+        if drafter and drafter.grouped_query:
+            misreading = _Misreading(drafter, drafter.taps, drafter.kv_groups, drafter.grouped_query)
+            program = replace(program, drafter=misreading)
+        return super()._capture(program)
+
+
+@dataclass
+class _Misreading:
+    healthy: Drafter
+    taps: tuple[int, ...]
+    kv_groups: Mapping[str, KVGeometry]
+    grouped_query: bool
+
+    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
+        if len(verified.last_kept) <= 2:
+            kv = copy.copy(kv)
+            kv.__class__ = _WrongPages
+        return self.healthy.propose(verified, kv, length, gemm)
+
+
+class _WrongPages(KVCache):
+    def address(self, group: str, batch: Batch) -> Addresses:
+        right = super().address(group, batch)
+        wrong = torch.full_like(right.rows.page_table, PADDING_PAGE)
+        return replace(right, rows=replace(right.rows, page_table=wrong))
