@@ -4,6 +4,7 @@ home: servetune-home
 out: null
 device: auto
 seed: 0
+fault: none
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -12,16 +13,28 @@ model:
   random_weights: false
 
 draft:
-  name: none
+  name: auto
+  path: null
+  length: 3
+  kv: separate
+  layer_ids: null
 
 arm:
   name: aggregated
+
+context:
+  gpu: 0
+  max_batch: 8
+  prefill_chunk: 2048
+  page_size: 16
+  kv_pages: null
 
 engine:
   max_batch: 64
   prefill_chunk: 2048
 
 kv:
+  dtype: auto
   page_size: 16
   pages: null
   memory_fraction: 0.9
@@ -47,13 +60,54 @@ workload:
   top_p: 1.0
   ignore_eos: false
   chat_template: true
+  warm_up: 2
+
+probes:
+  logit_requests: auto
+  multiple_choice: null
+
+gates:
+  min_acceptance_length: null
+  min_acceptance_rate: null
+  min_gsm8k_accuracy: null
+  min_choice_accuracy: null
+  min_logit_agreement: null
+  reference: null
+  record: null
+  tolerance: 0.01
+  alpha: 0.05
 
 search:
   trials: auto
   tile_trials: 32
   max_graphs: 8
+  draft_lengths: [2, 3, 4, 5]
   confirm_repeats: auto
   timeout_s: null
+
+diagnose:
+  other_head: null
+
+train:
+  kv_heads: []
+  prompts: null
+  max_prompts: null
+  samples: 3
+  temperature: 0.8
+  max_tokens: 512
+  vocab_size: 8192
+  unroll: 4
+  epochs: 4
+  batch_tokens: 12288
+  learning_rate: 0.003
+  timeout_s: null
+
+# MiniMax-M3's two EAGLE3 heads, at TP4.
+kv_size:
+  kv_heads: [64, 4]
+  head_dim: 128
+  layers: 1
+  tp: 4
 
 worker:
   timeout_s: 300

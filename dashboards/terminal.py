@@ -18,19 +18,27 @@ _METRICS = {
     "ttft_ms_p99": "TTFT p99, ms",
     "tpot_ms_p50": "TPOT p50, ms",
     "tpot_ms_p99": "TPOT p99, ms",
+    "acceptance_length": "acceptance length",
+    "acceptance_rate": "acceptance rate",
+    "gsm8k_accuracy": "GSM8K exact match",
+    "choice_accuracy": "multiple-choice accuracy",
+    "logit_agreement": "top-1 logit agreement",
+    "logit_kl": "logit KL, nats",
 }
 
 
 def summary(result: Result) -> Group:
-    body = {"measure": _measure, "tune": _tune, "bench gemm": _bench_gemm}[result["command"]]
-    config = result["config"]
+    config, environment = result["config"], result["environment"]
+    has_best = result["command"] == "tune" and result["verdict"] != "infeasible"
+    fault = environment.get("fault")
     return Group(
         "",
-        *body(result),
-        *filter(None, [result["environment"].get("caveat")]),
+        *_BODIES[result["command"]](result),
+        *([Text(f"Injected fault: {fault}.", "bold red")] if fault else []),
+        *filter(None, [environment.get("caveat")]),
         "",
         f"Files:   {config['out']}",
-        *([f"Run it:  {_rerun_command(config)}"] if result["command"] == "tune" else []),
+        *([f"Run it:  {_rerun_command(config)}"] if has_best else []),
         f"Browse:  servetune ui {shlex.quote('home=' + config['home'])}",
     )
 
@@ -45,11 +53,12 @@ def _table(*headers: str) -> Table:
 
 
 def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.2f}"
+    return "-" if value is None else f"{value:,.{3 if value < 10 else 1}f}"
 
 
-def _graphs(graphs: Result) -> str:
-    return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}"
+def _graphs(graphs: Result, draft_length: int = 0) -> str:
+    drafts = f"; draft length {draft_length}" if draft_length else ""
+    return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}{drafts}"
 
 
 def _heading(result: Result) -> Iterator[RenderableType]:
@@ -59,6 +68,13 @@ def _heading(result: Result) -> Iterator[RenderableType]:
     )
     precision = "MXFP8" if model["quantization"] == "mxfp8" else model["dtype"]
     yield Text(f"{model['path']} ({precision}, {environment['weights']} weights)", "bold")
+    draft = result["config"]["draft"]
+    head = (
+        "no draft"
+        if draft["name"] == "none"
+        else f"draft {draft['path'] or draft['name']} ({draft['kv']} KV)"
+    )
+    yield f"{result['config']['arm']['name']}; {head}; {result['config']['kv']['dtype']} KV cache"
     yield (
         f"{environment['device']}; {workload['name']}, {workload['requests']} requests of up to "
         f"{workload['max_tokens']} tokens, {workload['concurrency']} at a time"
@@ -72,6 +88,15 @@ def _what_ran(result: Result) -> Iterator[RenderableType]:
         f"Steps: {decode} decode ({decode - replays} without a graph), {steps['prefill']} with prefill; "
         f"{steps['preemptions']} preemptions."
     )
+    kv, metrics = result["kv"], result["metrics"]
+    if kv["draft_bytes_per_token"]:
+        yield (
+            f"KV per token: {kv['draft_bytes_per_token']:,} bytes for the draft and "
+            f"{kv['target_bytes_per_token']:,} for the target, "
+            f"which keeps {kv['target_share']:.1%} of the pool."
+        )
+    if "transfer_bytes" in metrics:
+        yield f"Handoff: {metrics['transfer_bytes'] / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
     if gemm["in_graphs"] == "none":
         yield f"GEMM: gemm.backend={result['config']['gemm']['backend']} has no effect without MXFP8 layers."
         return
@@ -86,45 +111,123 @@ def _what_ran(result: Result) -> Iterator[RenderableType]:
 def _metrics_table(result: Result) -> Table:
     table = _table("metric", "value")
     for key, label in _METRICS.items():
-        table.add_row(label, _figure(result["metrics"][key]))
+        if key in result["metrics"]:
+            table.add_row(label, _figure(result["metrics"][key]))
     return table
+
+
+def _acceptance(result: Result) -> Iterator[RenderableType]:
+    acceptance = result.get("acceptance")
+    if not (acceptance and acceptance["overall"]):
+        return
+    parts = {
+        name.replace("_", " "): acceptance[name]
+        for name in ("overall", "first_round", "steady_state", "first_step")
+    }
+    parts |= {
+        name if name == "eager" else f"graph {name}": p for name, p in acceptance["by_graph_size"].items()
+    }
+    table = _table("acceptance", "length", "95% interval", "rounds")
+    for name, part in parts.items():
+        if part:
+            interval = " to ".join(map(_figure, part["length_interval"] or [None]))
+            table.add_row(name, _figure(part["length"]), interval, str(part["rounds"]))
+    yield table
+    yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in acceptance['by_position'])}."
+
+
+def _gates(result: Result) -> Iterator[RenderableType]:
+    if result["gates"]:
+        table = _table("gate", "value", "limit", "reference", "")
+        for gate in result["gates"]:
+            figures = (_figure(gate[key]) for key in ("value", "limit", "reference"))
+            passed = "passed" if gate["conclusive"] else "too few rounds to tell"
+            table.add_row(gate["name"], *figures, passed if gate["passed"] else Text("FAILED", "bold red"))
+        yield table
+    if result["provisional"] and (result["gates"] or "acceptance" in result):
+        yield "Provisional: not tested against a recorded reference (gates.reference)."
 
 
 def _measure(result: Result) -> Iterator[RenderableType]:
     yield from _heading(result)
     yield _metrics_table(result)
+    yield from _acceptance(result)
+    yield from _gates(result)
     yield f"Graphs: {_graphs(result['config']['graphs'])}."
     yield from _what_ran(result)
 
 
-def _tune(result: Result) -> Iterator[RenderableType]:
-    yield from _heading(result)
-    confirmation = result["confirmation"]
-    if confirmation is None:
-        yield _metrics_table(result)
-        yield Text("Keep the default: no other config was measured.", "bold")
-        return
+def _contest(confirmation: Result) -> Iterator[RenderableType]:
     default, tuned, gain = (confirmation[key] for key in ("default", "tuned", "gain"))
     table = _table("metric", "default", "tuned", "change")
-    for key, label in _METRICS.items():
+    for key in filter(default["metrics"].__contains__, _METRICS):
         before, after = default["metrics"][key], tuned["metrics"][key]
         change = f"{after / before - 1:+.1%}" if before and after else "-"
-        table.add_row(label, _figure(before), _figure(after), change)
+        table.add_row(_METRICS[key], _figure(before), _figure(after), change)
     table.add_row("shapes with tuned tiles", str(default["tuned_shapes"]), str(tuned["tuned_shapes"]), "")
     yield table
-    yield f"Default graphs: {_graphs(default['graphs'])}."
-    yield f"Tuned graphs:   {_graphs(tuned['graphs'])}."
+    yield f"Default graphs: {_graphs(default['graphs'], default['draft_length'])}."
+    yield f"Tuned graphs:   {_graphs(tuned['graphs'], tuned['draft_length'])}."
     yield (
         f"Throughput gain: {gain['mean']:+.1%} (95% interval {gain['low']:+.1%} to {gain['high']:+.1%}, "
         f"{len(tuned['repeats'])} interleaved pairs)."
     )
-    if result["verdict"] == "improved":
-        yield Text("Improved: best.yaml holds the tuned config.", "bold green")
+
+
+def _tune(result: Result) -> Iterator[RenderableType]:
+    confirmation = result["confirmation"]
+    yield from _heading(result)
+    yield from _gates(result)
+    yield from _contest(confirmation) if confirmation else [_metrics_table(result)]
+    if result["verdict"] == "infeasible":
+        yield Text("Infeasible: no trial passed the gates, so there is no best.yaml.", "bold red")
+    elif not confirmation:
+        yield Text("Keep the default: no other config was measured and passed the gates.", "bold")
+    elif result["verdict"] == "keep_default":
+        yield Text("Keep the default: no gain stands out from the noise. best.yaml holds it.", "bold")
     else:
-        yield Text(
-            "Keep the default: no gain stands out from the noise. best.yaml holds the default.", "bold"
-        )
+        reason = "" if confirmation["default"]["feasible"] else ", since the default does not pass the gates"
+        yield Text(f"Improved: best.yaml holds the tuned config{reason}.", "bold green")
+    if suspects := result["graphs"]["suspect_sizes"]:
+        yield f"Graph sizes that failed a gate, or ran too little to be trusted: {suspects}."
     yield from _what_ran(result)
+
+
+def _diagnose(result: Result) -> Iterator[RenderableType]:
+    yield from _heading(result)
+    table = _table("variable", "change", "length", "control", "drop")
+    for tried in result["experiments"]:
+        lengths = (_figure(tried.get(key)) for key in ("acceptance_length", "control_length"))
+        outcome = "run failed" if "failure" in tried else "gone" if tried["drop_gone"] else "there"
+        variable = "remedy, again" if tried["stage"] == "remedy" else tried["variable"]
+        table.add_row(
+            variable, Text(" ".join(tried["overrides"])), *lengths, outcome if result["dropped"] else "none"
+        )
+    yield table
+    if not result["dropped"]:
+        yield Text("No drop: the config accepts as many drafts as its control does.", "bold green")
+    elif not result["cause"]:
+        yield Text("Acceptance drops, and no single change brings it back.", "bold red")
+    else:
+        yield f"The drop depends on: {', '.join(result['conditions'])}."
+        yield Text(f"Cause:   {result['cause']}", "bold")
+        yield Text(f"Remedy:  {shlex.join(result['remedy'])}", "bold green")
+
+
+def _train_draft(result: Result) -> Iterator[RenderableType]:
+    metrics = result["metrics"]
+    yield Text(
+        f"EAGLE3 for {result['config']['model']['path']}, on {result['environment']['device']}", "bold"
+    )
+    yield f"Trained on {metrics['answers']:,} answers of {metrics['answer_tokens']:,} tokens in all."
+    table = _table("KV heads", "parameters", "steps", "top-1 on the training data, by draft step")
+    for head in result["heads"]:
+        shares = ", ".join(f"{share:.1%}" for share in head["training_top1_by_step"])
+        table.add_row(str(head["kv_heads"]), f"{head['parameters']:,}", str(head["steps"]), shares)
+    yield table
+    for head in result["heads"]:
+        paths = f"model.path={result['config']['model']['path']}", f"draft.path={head['path']}"
+        yield f"Measure: servetune measure {shlex.join(paths)}"
 
 
 def _bench_gemm(result: Result) -> Iterator[RenderableType]:
@@ -139,3 +242,12 @@ def _bench_gemm(result: Result) -> Iterator[RenderableType]:
     worst = max(errors["tuned"] for errors in result["relative_error"].values())
     yield f"The speed-up is tuned against cublas_bf16. Tuned is within {worst:.1e} of the float64 product."
     yield "The floor is modelled: the weights' bytes at the measured copy bandwidth."
+
+
+_BODIES = {
+    "measure": _measure,
+    "tune": _tune,
+    "diagnose": _diagnose,
+    "train-draft": _train_draft,
+    "bench gemm": _bench_gemm,
+}

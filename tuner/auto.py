@@ -14,6 +14,7 @@ from servetune.tuner.prompt_files import read_prompts
 from servetune.tuner.spaces.graphs import default_sizes
 
 BACKEND_VARIABLE = "SERVETUNE_GEMM_BACKEND"
+BUNDLED_HEADS_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _BY_DEVICE: dict[str, dict[str, Any]] = {
     "cpu": {
@@ -35,8 +36,11 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
         "search.confirm_repeats": 5,
     },
 }
-# Synthetic requests never stop early, and all alike they need fewer to give a steady figure.
-_SYNTHETIC_ON_CUDA = {"workload.requests": 96, "workload.max_tokens": 128}
+_ON_CUDA_BY_WORKLOAD: dict[str, dict[str, Any]] = {
+    # Synthetic requests never stop early, and all alike they need fewer to give a steady figure.
+    "synthetic": {"workload.requests": 96, "workload.max_tokens": 128},
+    "mt_bench": {"workload.requests": 80},
+}
 
 
 def new_run_folder(home: object, command: str) -> Path:
@@ -60,23 +64,27 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
 
     unnamed = "file" if get("workload.path") else "synthetic" if get("model.random_weights") else "gsm8k"
     fill("workload.name", unnamed)
+    fill("model.dtype", _BY_DEVICE[device]["model.dtype"])
     max_batch = get("engine.max_batch")
+    has_bundled_head = get("model.path") == BUNDLED_HEADS_TARGET and not get("model.random_weights")
     automatic = _BY_DEVICE[device] | {
         "device": device,
         "workload.name": unnamed,
+        "draft.name": "eagle3" if get("draft.path") else "gqa" if has_bundled_head else "none",
+        "kv.dtype": get("model.dtype"),
+        "probes.logit_requests": 0 if get("gates.min_logit_agreement") is None else 32,
         "model.quantization": "mxfp8" if stored_mxfp8 else "none",
         # A bad max_batch is reported under its own name below.
         "graphs.batch_sizes": default_sizes(int(max_batch) if max_batch in range(1, MAX_BATCH + 1) else 1),
     }
-    if get("workload.name") == "synthetic" and device == "cuda":
-        automatic |= _SYNTHETIC_ON_CUDA
+    if device == "cuda":
+        automatic |= _ON_CUDA_BY_WORKLOAD.get(str(get("workload.name")), {})
     whole_file = get("workload.name") == "file" and get("workload.requests") == "auto"
     for key, value in automatic.items():
         fill(key, value)
     config = validate(values, automatic)
 
-    if (config.workload.name == "file") != (config.workload.path is not None):
-        raise BadInput("workload.path and workload=file go together. Set both, or neither.")
+    _check_combinations(config)
     if whole_file and config.workload.path:
         values["workload"]["requests"] = len(read_prompts(config.workload.path))
     if backend := os.environ.get(BACKEND_VARIABLE):
@@ -85,3 +93,23 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
             raise BadInput(f"{BACKEND_VARIABLE}: {backend!r} is not valid. Use one of {', '.join(choices)}.")
         values["gemm"]["backend"] = backend
     return validate(values)
+
+
+def _check_combinations(config: Config) -> None:
+    """A setting that could have no effect is an error, most of all a gate that could never fail."""
+    gates, has_draft = config.gates, config.draft.name != "none"
+    if (config.workload.name == "file") != (config.workload.path is not None):
+        raise BadInput("workload.path and workload=file go together. Set both, or neither.")
+    if (config.draft.name == "eagle3") != (config.draft.path is not None):
+        raise BadInput("draft.path and draft=eagle3 go together. Set both, or neither.")
+    needs = {
+        "min_acceptance_length": (has_draft, "a draft"),
+        "min_acceptance_rate": (has_draft, "a draft"),
+        "min_gsm8k_accuracy": (config.workload.name == "gsm8k", "workload=gsm8k"),
+        "min_choice_accuracy": (config.probes.multiple_choice, "a file at probes.multiple_choice"),
+        "min_logit_agreement": (config.probes.logit_requests, "probes.logit_requests above 0"),
+        "reference": (has_draft or config.workload.name == "gsm8k", "a draft or workload=gsm8k"),
+    }
+    for key, (present, what) in needs.items():
+        if getattr(gates, key) is not None and not present:
+            raise BadInput(f"gates.{key} needs {what}. Add that, or set the gate to null.")

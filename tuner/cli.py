@@ -1,5 +1,7 @@
 """The command line: commands, help and exit codes. Heavy imports wait, so that help is instant."""
 
+import importlib
+import re
 import signal
 import sys
 import traceback
@@ -9,15 +11,19 @@ from typing import Any
 from servetune import __version__
 from servetune.runtime.errors import BadInput
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 _COMMANDS = {
-    "tune": "Search GEMM tiles and the CUDA-graph list, confirm the winner, write best.yaml",
+    "tune": "Search tiles, graph list and draft length; confirm the winner; write best.yaml",
     "measure": "Run one configuration; with -m, sweep over several",
+    "diagnose": "Find the variable behind a drop in acceptance",
+    "train-draft": "Train an EAGLE3 head for a target",
+    "export-draft": "Write a bundled head as a full checkpoint",
+    "kv-size": "KV bytes per token on each rank, by head count",
     "bench gemm": "Time the MXFP8 GEMM beside cuBLAS (needs a GPU)",
     "ui": "Start the MLflow UI on loopback",
 }
-_COMMAND_LINES = "\n".join(f"  {name:<12}{text}" for name, text in _COMMANDS.items())
+_COMMAND_LINES = "\n".join(f"  {name:<14}{text}" for name, text in _COMMANDS.items())
 _HELP = f"""\
 usage: servetune COMMAND [Hydra flags] [key=value ...]
 
@@ -28,7 +34,9 @@ examples:
   servetune tune
   servetune tune model=qwen3_8b model.random_weights=true model.quantization=mxfp8
   servetune measure model.path=/models/mine workload.path=prompts.jsonl
-  servetune measure -m workload.concurrency=1,8,32 graphs.padding=true,false
+  servetune measure -m arm=aggregated,disaggregated draft=mha,gqa
+  servetune measure gates.reference=RUN_FOLDER
+  servetune diagnose experiment=collapse
   servetune measure --config-dir RUN_FOLDER --config-name best
   servetune ui
 
@@ -38,7 +46,7 @@ flags:
   --config-dir DIR --config-name NAME    Start from DIR/NAME.yaml
   --hydra-help, --version
 
-exit codes: 0 done, 1 the run failed, 2 bad input, 130 interrupted"""
+exit codes: 0 done, 1 the run failed, 2 bad input, 3 a gate failed, 130 interrupted"""
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -79,22 +87,23 @@ def _run_job(command: str, config: Callable[[], dict[str, Any]]) -> int:
 
         given = config()
         auto.settle(given)  # most bad input is refused here, before the seconds that imports take
-        from servetune.tuner.commands import bench_gemm, measure, tune, ui
-
-        {"tune": tune, "measure": measure, "bench gemm": bench_gemm, "ui": ui}[command].run(given)
+        importlib.import_module(f"servetune.tuner.commands.{re.sub('[ -]', '_', command)}").run(given)
         return DONE
 
     return _exit_code(run)
 
 
 def _exit_code(work: Callable[[], int]) -> int:
-    from servetune.tuner.trial import RunFailed
+    from servetune.tuner.trial import GateFailed, RunFailed
 
     try:
         return work()
     except (BadInput, RunFailed) as error:
         print(f"servetune: error: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
+    except GateFailed as failure:
+        print(f"servetune: gate failed: {failure}", file=sys.stderr)
+        return GATE_FAILED
     except Exception:  # a bug; the other jobs of a sweep still run
         traceback.print_exc()
         return FAILED

@@ -11,6 +11,7 @@ from servetune.kernels.gemm_tiles import Activations
 from servetune.runtime.errors import BadInput
 
 MAX_BATCH = 1024
+MAX_DRAFT_LENGTH = 64
 MAX_REQUESTS = 1_000_000
 
 
@@ -38,6 +39,9 @@ BatchSizes = Annotated[
     Field(description=f"a list of whole numbers from 1 to {MAX_BATCH}, such as [1,2,4,8]"),
 ]
 _Dimension = Annotated[int, _whole(1, 1 << 20)]
+_FolderOrHubId = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_hub_id)]
+_DraftLength = Annotated[int, _whole(1, MAX_DRAFT_LENGTH)]
+_Share = Annotated[float | None, _number("a number from 0 to 1, or null", ge=0, le=1)]
 
 
 class Frozen(BaseModel):
@@ -45,20 +49,37 @@ class Frozen(BaseModel):
 
 
 class ModelConfig(Frozen):
-    path: Annotated[str, AfterValidator(_folder_or_hub_id)] = Field(
-        min_length=1, description="a hub id or a folder"
-    )
+    path: _FolderOrHubId = Field(description="a hub id or a folder")
     dtype: Literal["bfloat16", "float32"]
     quantization: Literal["none", "mxfp8"]
     random_weights: Flag
 
 
 class DraftConfig(Frozen):
-    name: Literal["none"]
+    name: Literal["none", "mha", "gqa", "eagle3"]
+    path: _FolderOrHubId | None = Field(description="a hub id or a folder")
+    length: _DraftLength
+    kv: Literal["separate", "unified"]
+    layer_ids: tuple[Annotated[int, _whole(0, 1024)], ...] | None = Field(
+        min_length=1, description="a list of target layers, such as [2,15,27], or null"
+    )
+
+    @property
+    def tokens(self) -> int:
+        """Drafts in each step."""
+        return 0 if self.name == "none" else self.length
 
 
 class ArmConfig(Frozen):
-    name: Literal["aggregated"]
+    name: Literal["aggregated", "disaggregated"]
+
+
+class ContextConfig(Frozen):
+    gpu: int = _whole(0, 63)
+    max_batch: int = _whole(1, MAX_BATCH)
+    prefill_chunk: int = _whole(1, 1 << 16)
+    page_size: int = _whole(1, 1024)
+    kv_pages: int | None = _whole(1, 1 << 30)
 
 
 class EngineConfig(Frozen):
@@ -67,6 +88,7 @@ class EngineConfig(Frozen):
 
 
 class KVConfig(Frozen):
+    dtype: Literal["bfloat16", "float32", "fp8"]
     page_size: int = _whole(1, 1024)
     pages: int | None = _whole(1, 1 << 30)
     memory_fraction: float = _number("a number above 0, up to 1", gt=0, le=1)
@@ -87,7 +109,7 @@ class GemmConfig(Frozen):
 
 
 class WorkloadConfig(Frozen):
-    name: Literal["gsm8k", "synthetic", "file"]
+    name: Literal["gsm8k", "mt_bench", "synthetic", "file"]
     path: AbsolutePath | None = Field(description="the path of a JSON Lines file")
     requests: int = _whole(1, MAX_REQUESTS)
     concurrency: int = _whole(1, MAX_REQUESTS)
@@ -100,14 +122,61 @@ class WorkloadConfig(Frozen):
     top_p: float = _number("a number from 1e-6 to 1", ge=1e-6, le=1)
     ignore_eos: Flag
     chat_template: Flag
+    warm_up: int = _whole(0, MAX_REQUESTS)
+
+
+class ProbesConfig(Frozen):
+    logit_requests: int = _whole(0, MAX_REQUESTS)
+    multiple_choice: AbsolutePath | None = Field(description="the path of a CSV or JSON Lines file, or null")
+
+
+class GatesConfig(Frozen):
+    min_acceptance_length: float | None = _number("a number from 1 up, or null", ge=1)
+    min_acceptance_rate: _Share
+    min_gsm8k_accuracy: _Share
+    min_choice_accuracy: _Share
+    min_logit_agreement: _Share
+    reference: AbsolutePath | None = Field(description="a finished run's folder, or null")
+    record: AbsolutePath | None = Field(description="the path of a folder, or null")
+    tolerance: float = _number("a number from 0 to 0.5", ge=0, le=0.5)
+    alpha: float = _number("a number above 0, up to 0.5", gt=0, le=0.5)
 
 
 class SearchConfig(Frozen):
     trials: int = _whole(1, 100_000)
     tile_trials: int = _whole(0, 100_000)
     max_graphs: int = _whole(1, MAX_BATCH)
+    draft_lengths: tuple[_DraftLength, ...] = Field(
+        description=f"a list of whole numbers from 1 to {MAX_DRAFT_LENGTH}"
+    )
     confirm_repeats: int = _whole(2, 1000)
     timeout_s: float | None = _number("seconds above 0, or null", gt=0)
+
+
+class DiagnoseConfig(Frozen):
+    other_head: _FolderOrHubId | None = Field(description="a hub id or a folder, or null")
+
+
+class TrainConfig(Frozen):
+    kv_heads: BatchSizes
+    prompts: AbsolutePath | None = Field(description="the path of a JSON Lines file, or null")
+    max_prompts: int | None = _whole(1, MAX_REQUESTS)
+    samples: int = _whole(1, 1000)
+    temperature: float = _number("a number from 1e-6 up", ge=1e-6)
+    max_tokens: int = _whole(2, 1 << 24)
+    vocab_size: int = _whole(2, 1 << 24)
+    unroll: int = _whole(1, 16)
+    epochs: int = _whole(1, 10_000)
+    batch_tokens: int = _whole(16, 1 << 20)
+    learning_rate: float = _number("a number above 0", gt=0)
+    timeout_s: float | None = _number("seconds above 0, or null", gt=0)
+
+
+class KVSizeConfig(Frozen):
+    kv_heads: BatchSizes = Field(min_length=1)
+    head_dim: int = _whole(1, 4096)
+    layers: int = _whole(1, 4096)
+    tp: int = _whole(1, 1024)
 
 
 class WorkerConfig(Frozen):
@@ -131,21 +200,36 @@ class Config(Frozen):
     out: AbsolutePath = Field(description="the path of a folder, or null")
     device: Literal["cpu", "cuda"]
     seed: int = _whole(0, 2**32 - 1)
+    fault: Literal["none", "drop_draft_kv", "small_graph_draft_kv"]
     model: ModelConfig
     draft: DraftConfig
     arm: ArmConfig
+    context: ContextConfig
     engine: EngineConfig
     kv: KVConfig
     graphs: GraphsConfig
     gemm: GemmConfig
     workload: WorkloadConfig
+    probes: ProbesConfig
+    gates: GatesConfig
     search: SearchConfig
+    diagnose: DiagnoseConfig
+    train: TrainConfig
+    kv_size: KVSizeConfig
     worker: WorkerConfig
     ui: UiConfig
     bench: BenchConfig
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with other values for keys such as "draft.length"."""
+        values = self.plain()
+        for key, value in changes.items():
+            section, name = key.split(".")
+            values[section][name] = value
+        return Config.model_validate(values)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from servetune.runtime.errors import BadInput
 from servetune.tuner import auto, run_folder
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import BuiltinBackend
@@ -48,7 +47,7 @@ class Job:
     @property
     def default(self) -> Trial:
         """The config as the user gave it."""
-        return Trial(self.config.graphs, self.given_tiles)
+        return Trial(self.config, self.given_tiles)
 
     @cached_property
     def studies(self) -> StudyStore:
@@ -67,8 +66,7 @@ class Job:
     def run_trial(self, name: str, stage: str, trial: Trial, progress: Progress) -> Measurement | Failure:
         """Measures a trial as a child run."""
         with self.tracked.child(name, stage) as child:
-            config = self.config.model_copy(update={"graphs": trial.graphs})
-            child.log(params=config.plain() | {"tuned_shapes": len(trial.tiles)})
+            child.log(params=trial.config.plain() | {"tuned_shapes": len(trial.tiles)})
             outcome = self.backend.measure(trial, progress)
             if isinstance(outcome, Failure):
                 child.fail(outcome.reason)
@@ -95,43 +93,51 @@ class Job:
             self.tracked.attach(artifact)
         return json.loads(file.read_bytes())
 
-    def serving_sections(self, measurement: Measurement) -> dict[str, Any]:
-        return {
-            "steps": asdict(measurement.steps),
-            "gemm": asdict(measurement.gemm),
-            "kv": {"pages": self.loaded.kv_pages, "bytes": self.loaded.kv_bytes},
-        }
-
 
 def _labelled(environment: Environment, config: Config, command: str) -> dict[str, Any]:
     random_weights = config.model.random_weights or command == "bench gemm"
     labels = {"timings": "measured", "weights": "random" if random_weights else "real"}
+    if config.fault != "none":
+        labels["fault"] = config.fault
     return asdict(environment) | labels | ({} if environment.gpu else {"caveat": CPU_LABEL})
 
 
 @contextmanager
-def open_job(command: str, given: Mapping[str, Any], with_model: bool = True) -> Iterator[Job]:
-    """Nothing is written to `out` or to MLflow until all of the input has been found good."""
+def warm_backend(
+    given: Mapping[str, Any], with_model: bool = True
+) -> Iterator[tuple[BuiltinBackend, Config, Environment]]:
+    """A worker on its device, and the config as that device and the model's checkpoint settle it."""
     config = auto.settle(given)
     run_folder.check_writable("home", config.home)
     run_folder.check_unused(config.out)
-    table = TileTable.read(config.gemm.tiles) if config.gemm.tiles else None
     worker = Worker(config.home / "cache" / "triton")
     try:
         backend = BuiltinBackend(worker, config.worker.timeout_s)
         environment = backend.claim_device(given["device"])
+        stored_mxfp8 = with_model and backend.open_model(config.model)
         if with_model:
-            config = auto.settle(given, environment.device_type, backend.open_model(config.model))
             say(f"Loading {config.model.path} on {environment.device}")
-            loaded = backend.load(config)
-        elif environment.gpu:
-            config = auto.settle(given, environment.device_type)
-            loaded = Loaded(tuple(dict.fromkeys((n, k) for n, k, _ in config.bench.shapes)), None, 0, 0)
-        else:
-            raise BadInput(f"device: `{command}` needs a CUDA GPU, and this run has none. Use a GPU host.")
+        yield backend, auto.settle(given, environment.device_type, stored_mxfp8), environment
+    finally:
+        worker.stop()
+
+
+@contextmanager
+def open_job(
+    command: str,
+    given: Mapping[str, Any],
+    prepare: Callable[[BuiltinBackend, Config], Loaded],
+    with_model: bool = True,
+) -> Iterator[Job]:
+    """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
+    table = TileTable.read(path) if (path := auto.settle(given).gemm.tiles) else None
+    with warm_backend(given, with_model) as (backend, config, environment):
+        loaded = prepare(backend, config)
         tiles, notes = table.usable(config.gemm.activations, environment) if table else ((), [])
         if config.gemm.backend != given["gemm"]["backend"]:
             notes.append(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
+        if config.fault != "none":
+            notes.append(f"fault={config.fault} is injected. These figures show a deliberate defect.")
 
         for folder in (config.home, config.out):
             folder.mkdir(parents=True, exist_ok=True)
@@ -143,5 +149,3 @@ def open_job(command: str, given: Mapping[str, Any], with_model: bool = True) ->
             for note in notes:
                 job.note(note)
             yield job
-    finally:
-        worker.stop()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from servetune.tuner.acceptance import pooled
 from servetune.tuner.trial import Measurement
 
 OBJECTIVE = "output_tok_s"
@@ -23,7 +24,7 @@ def derive(*measurements: Measurement) -> Metrics:
             if len(request.output_token_ids) > 1
         ],
     }
-    return {
+    metrics: Metrics = {
         OBJECTIVE: output_tokens / seconds,
         "total_tok_s": (prompt_tokens + output_tokens) / seconds,
         **{
@@ -31,6 +32,16 @@ def derive(*measurements: Measurement) -> Metrics:
             for name, values in latencies.items()
             for rank in (50, 99)
         },
+    }
+    if draft_length := measurements[0].draft_length:
+        acceptance = pooled(requests, draft_length)
+        metrics["acceptance_length"] = acceptance.length if acceptance else None
+        metrics["acceptance_rate"] = acceptance.rate if acceptance else None
+        metrics["draft_kv_bytes_per_token"] = measurements[0].kv.draft_bytes_per_token
+    if marks := [request.correct for request in requests if request.correct is not None]:
+        metrics["gsm8k_accuracy"] = sum(marks) / len(marks)
+    return metrics | {
+        name: float(np.mean([m.figures[name] for m in measurements])) for name in measurements[0].figures
     }
 
 

@@ -2,7 +2,10 @@
 
 import re
 
-_PATH_KEYS = ("home", "out", "model.path", "workload.path", "gemm.tiles")
+_PATH_KEYS = (
+    *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
+    *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
+)
 
 
 def key_of(override: str) -> str:

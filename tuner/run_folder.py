@@ -8,7 +8,15 @@ from typing import Any
 from servetune.runtime.errors import BadInput
 
 RESULT_FORMAT = 1
-_RUN_FILES = ("result.json", "outputs.jsonl", "best.yaml", "tiles.json")
+_RUN_FILES = (
+    "result.json",
+    "outputs.jsonl",
+    "best.yaml",
+    "tiles.json",
+    "reference.json",
+    "junit.xml",
+    "head*",
+)
 
 
 def check_writable(key: str, folder: Path) -> None:

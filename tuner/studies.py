@@ -84,8 +84,13 @@ class Study(Generic[Candidate]):
         self._trials_left -= 1
         return candidate
 
-    def tell(self, candidate: Candidate, outcome: float | Failure) -> None:
+    def ask_next(self, candidate: Candidate) -> None:
+        if candidate not in self._asked:
+            self._first = deque(dict.fromkeys([candidate, *self._first]))
+
+    def tell(self, candidate: Candidate, outcome: float | Failure, failed_gates: int = 0) -> None:
         trial = self._asked[candidate]
+        trial.set_constraint("failed_gates", failed_gates)
         if isinstance(outcome, Failure):
             trial.set_user_attr("failure", outcome.reason)
             self._study.tell(trial, state=TrialState.FAIL)

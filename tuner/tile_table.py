@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile, objection
 from servetune.runtime.errors import BadInput
 from servetune.tuner.config import Frozen
+from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Environment, Tiles
 
 
@@ -36,11 +37,7 @@ class TileTable(Frozen):
     @classmethod
     def read(cls, path: Path) -> "TileTable":
         try:
-            table = cls.model_validate_json(path.read_text(encoding="utf-8-sig"), strict=True)
-        except OSError as error:
-            cause = f"cannot be read ({error.strerror})"
-        except UnicodeDecodeError:
-            cause = "is not UTF-8"
+            table = cls.model_validate_json(read_text(path, "gemm.tiles"), strict=True)
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "the file"

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
-from servetune.tuner.config import GraphsConfig
+from servetune.runtime.request import Round
+from servetune.tuner.config import Config
 
 Tiles = tuple[tuple[Shape, Tile], ...]  # by bucket
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The knobs that can change while the weights stay loaded."""
+    """Trials share the loaded model and the workload's prompts. The rest of the config may differ."""
 
-    graphs: GraphsConfig
+    config: Config
     tiles: Tiles = ()
 
 
@@ -32,6 +33,9 @@ class RequestRecord:
     sent_s: float  # times count from the start of the run
     first_token_s: float
     finished_s: float
+    conversation: int = 0
+    rounds: tuple[Round, ...] = ()
+    correct: bool | None = None  # where the workload knows the answer
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,26 @@ class GemmUse:
 
 
 @dataclass(frozen=True)
+class KVUse:
+    """Of the role that decodes. Bytes per token are for one rank."""
+
+    pages: int
+    bytes: int
+    target_bytes_per_token: int
+    draft_bytes_per_token: int
+    target_share: float  # of the pool's bytes
+    capacity_tokens: int  # if the pool took all that kv.memory_fraction allows
+
+
+@dataclass(frozen=True)
 class Measurement:
+    draft_length: int
     requests: tuple[RequestRecord, ...]
     steps: Steps
     gemm: GemmUse
+    kv: KVUse
     environment: Environment
+    figures: dict[str, float]  # from the handoff and the probes, by metric name
 
 
 @dataclass(frozen=True)
@@ -68,3 +87,7 @@ class Failure:
 
 class RunFailed(Exception):
     """The run cannot go on, through no fault of the input."""
+
+
+class GateFailed(Exception):
+    """The run finished and its files are written, but a gate did not pass."""

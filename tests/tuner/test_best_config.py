@@ -16,7 +16,9 @@ def saved(configs):
     Path("p.jsonl").write_text('{"prompt": "hi"}\n' * 5)
     (config,) = configs("model.path=my \\${model}", "workload.path=p.jsonl", "engine.max_batch=7")
     given = {"device": "auto", "model": {"dtype": "auto", "quantization": "mxfp8"}}
-    Path("run/best.yaml").write_text(best_yaml(config, given, GRAPHS, with_tiles=True))
+    given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}}
+    config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
+    Path("run/best.yaml").write_text(best_yaml(config, given, with_tiles=True))
     return config
 
 
@@ -32,10 +34,11 @@ def test_it_gives_the_tuned_config_back(saved, configs):
 
 
 def test_groups_and_keys_on_top_of_it_take_effect(saved, configs):
-    groups = ["model=qwen3_8b", "workload=gsm8k", "draft=none", "arm=aggregated"]
+    groups = ["model=qwen3_8b", "workload=gsm8k", "draft=mha", "arm=disaggregated"]
     jobs = configs(*BEST, *groups, "graphs.batch_sizes=[1],[2,4]", "-m")
     assert [job.graphs.batch_sizes for job in jobs] == [(1,), (2, 4)]
     assert {(job.model.path, job.workload.name, job.engine.max_batch) for job in jobs} == {
         ("Qwen/Qwen3-8B", "gsm8k", 7)
     }
+    assert {(job.draft.name, job.arm.name) for job in jobs} == {("mha", "disaggregated")}
     assert configs(*BEST, "experiment=ragged")[0].workload.length_spread == 0.75

@@ -75,7 +75,7 @@ def test_tune_logs_every_trial_and_its_best_config_runs_after_a_move(
     for child in children:
         assert child.data.tags["mlflow.parentRunId"] == stored["mlflow_run_id"]
         assert child.data.tags["environment.device"] == stored["environment"]["device"]
-        assert set(child.data.metrics) == METRICS
+        assert set(child.data.metrics) == METRICS | {"gsm8k_accuracy"}
         assert child.data.params["model.quantization"] == "mxfp8"
     storage = sqlite_url(Path("servetune-home/studies.db").resolve())
     assert len(optuna.load_study(study_name=f"{stored['mlflow_run_id']}/graphs", storage=storage).trials) == 4

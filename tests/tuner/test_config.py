@@ -36,6 +36,13 @@ CONF = files("servetune.conf")
         (["engine.max_batch=many"], ["engine.max_batch: 'many'"]),
         (["workload.temperature=nan"], ["workload.temperature:"]),
         (["graphs.padding=maybe"], ["true or false"]),
+        (["draft=eagle3"], ["draft.path"]),
+        (["draft.length=0"], ["draft.length: 0"]),
+        (["fault=gremlins"], ["fault:", "drop_draft_kv"]),
+        (["draft=none", "gates.min_acceptance_length=3"], ["gates.min_acceptance_length needs a draft"]),
+        (["gates.min_choice_accuracy=0.5"], ["probes.multiple_choice"]),
+        (["gates.reference=absent"], ["gates.reference:", "absent/reference.json cannot be read"]),
+        (["gates.record=new", "fault=drop_draft_kv"], ["gates.record:", "fault"]),
         (["workload=file"], ["workload.path"]),
         (["workload=gsm8k", "workload.path=x.jsonl"], ["workload=file"]),
         (["workload.path=absent.jsonl"], ["absent.jsonl cannot be read"]),
@@ -77,7 +84,9 @@ def test_auto_follows_the_device_and_the_model(configs):
     (cpu,), (gpu,) = configs(), configs(device="cuda")
     assert (cpu.workload.requests, cpu.workload.max_tokens, cpu.search.trials) == (8, 32, 6)
     assert (gpu.workload.requests, gpu.workload.max_tokens, gpu.model.dtype) == (200, 512, "bfloat16")
-    assert cpu.workload.name == "gsm8k"
+    assert (cpu.workload.name, cpu.draft.name, gpu.kv.dtype) == ("gsm8k", "gqa", "bfloat16")
+    assert configs("model=qwen3_8b")[0].draft.name == configs("model.path=a/b")[0].draft.name == "none"
+    assert configs("workload=mt_bench", device="cuda")[0].workload.requests == 80
     assert configs("model=qwen3_8b", "model.random_weights=true")[0].workload.name == "synthetic"
     assert configs("engine.max_batch=20")[0].graphs.batch_sizes == (1, 2, 4, 8, 16, 20)
 
@@ -85,9 +94,24 @@ def test_auto_follows_the_device_and_the_model(configs):
 def test_every_group_option_composes(configs):
     Path("p.jsonl").write_text('{"prompt": "hi"}')
     options = [(g.name, o.name[:-5]) for g in CONF.iterdir() if g.is_dir() for o in g.iterdir()]
-    needs = {"file": ["workload.path=p.jsonl"]}
+    needs = {"file": ["workload.path=p.jsonl"], "eagle3": ["draft.path=some/head"]}
     for group, option in (pair for pair in options if pair[0] != "__pycache__"):
         assert configs(f"{group}={option}", *needs.get(option, []))
+
+
+def test_the_head_swap_preset_sweeps_arms_and_heads(configs):
+    jobs = [(job.arm.name, job.draft.name) for job in configs("experiment=head_swap")]
+    assert jobs == [(arm, head) for arm in ("aggregated", "disaggregated") for head in ("mha", "gqa")]
+
+
+def test_the_kv_calculator_on_minimax_m3s_heads(servetune):
+    lines = servetune("kv-size").stdout.splitlines()
+    assert lines[1:] == [
+        "  64 KV heads: 8192 in bfloat16, 4096 in FP8",
+        "   4 KV heads: 512 in bfloat16, 256 in FP8",
+    ]
+    assert "4 KV heads: 512 in" in servetune("kv-size", "kv_size.tp=8").stdout
+    servetune("kv-size", "kv_size.tp=3").assert_refused("kv_size.tp")
 
 
 def test_every_key_has_a_default_and_is_documented():

@@ -13,7 +13,7 @@ from servetune.tuner.config import GraphsConfig
 from servetune.tuner.gain import paired_gain
 from servetune.tuner.job import Job
 from servetune.tuner.metrics import derive
-from servetune.tuner.spaces.graphs import GraphSpace, candidate_sizes, cheapest_sizes, default_sizes
+from servetune.tuner.spaces.graphs import GraphSpace, Knobs, candidate_sizes, cheapest_sizes, default_sizes
 from servetune.tuner.spaces.tiles import shapes_to_tune
 from servetune.tuner.studies import Study, StudyStore
 from servetune.tuner.tile_search import search_tiles
@@ -48,16 +48,23 @@ def test_default_and_candidate_sizes_reach_the_largest_batch():
         assert len(sizes) <= 64
 
 
-def test_a_study_tries_each_list_once_and_ends_with_the_space(tmp_path):
-    outside = GraphsConfig(batch_sizes=(1, 2, 64), padding=True)
-    space = GraphSpace([1, 2, 3, 4], max_graphs=2)
+def test_a_study_tries_each_candidate_once_and_ends_with_the_space(tmp_path):
+    outside = Knobs(GraphsConfig(batch_sizes=(1, 2, 64), padding=True), 3)
+    space = GraphSpace([1, 2, 3, 4, 8], largest_batch=4, max_graphs=2, draft_lengths=[2, 3])
     study = Study(StudyStore(tmp_path), "graphs", space, "maximize", [outside], trials=50, seed=0)
     asked = []
-    while graphs := study.ask():
-        asked.append(graphs)
-        study.tell(graphs, sum(graphs.batch_sizes) if graphs.padding else Failure("no"))
-    assert len(asked) == len(set(asked)) == 1 + 2 * 4
-    assert [graphs.batch_sizes for graphs in study.ranked()] == [(1, 2, 64), (3, 4), (2, 4), (1, 4), (4,)]
+    while knobs := study.ask():
+        asked.append(knobs)
+        assert knobs == outside or space.nearest(space.point(knobs), ()) == knobs
+        study.tell(
+            knobs,
+            sum(knobs.graphs.batch_sizes) + knobs.draft_length / 10
+            if knobs.graphs.padding
+            else Failure("no"),
+        )
+    assert len(asked) == len(set(asked)) == 1 + 4 * 2 * 2 * 2
+    assert study.ranked()[:2] == [outside, Knobs(GraphsConfig(batch_sizes=(3, 8), padding=True), 3)]
+    assert len(study.ranked()) == 17
 
 
 def test_shapes_to_tune_has_one_for_each_bucket():
@@ -100,7 +107,7 @@ def test_gain_is_scipys_paired_interval_and_noise_is_rarely_called_one():
 def test_metrics_follow_vllm_bench_serve():
     requests = (RequestRecord([0] * 10, [0] * 5, 0.0, 0.1, 0.5), RequestRecord([0] * 4, [0], 1.7, 2.0, 2.0))
     expected = {"output_tok_s": 3, "total_tok_s": 10, "ttft_ms_p50": 200, "ttft_ms_p99": 298}
-    assert derive(SimpleNamespace(requests=requests)) == pytest.approx(
+    assert derive(SimpleNamespace(requests=requests, draft_length=0, figures={})) == pytest.approx(
         expected | {"tpot_ms_p50": 100, "tpot_ms_p99": 100}
     )
-    assert derive(SimpleNamespace(requests=requests[1:]))["tpot_ms_p50"] is None
+    assert derive(SimpleNamespace(requests=requests[1:], draft_length=0, figures={}))["tpot_ms_p50"] is None

@@ -14,10 +14,9 @@ Progress = Callable[[float], object]
 class Loaded:
     """A backend's model, and what can be tuned on it."""
 
-    mxfp8_weights: tuple[tuple[int, int], ...]  # (N, K)
-    triton_obstacle: str | None  # why tiles cannot run
-    kv_pages: int
-    kv_bytes: int
+    mxfp8_weights: tuple[tuple[int, int], ...] = ()  # (N, K)
+    triton_obstacle: str | None = None  # why tiles cannot run
+    prompts_digest: str = ""
 
 
 @dataclass(frozen=True)

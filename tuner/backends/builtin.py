@@ -1,8 +1,10 @@
 """Our own runtime, in a worker that stays warm between trials and is replaced after a fault."""
 
+from pathlib import Path
 from typing import Any
 
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.runtime.errors import BadInput
 from servetune.tuner.backends.base import Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
@@ -13,7 +15,7 @@ class BuiltinBackend:
     def __init__(self, worker: Worker, timeout_s: float) -> None:
         self._worker = worker
         self._timeout_s = timeout_s
-        self._set_up_calls: list[tuple[str, object]] = []
+        self._set_up_calls: list[tuple[str, tuple[object, ...]]] = []
 
     def claim_device(self, wanted: str) -> Environment:
         return self._set_up("claim_device", wanted)
@@ -46,21 +48,34 @@ class BuiltinBackend:
     def replay_gemms(self, config: Config, tiles: Tiles, progress: Progress) -> Replay | Failure:
         return self._attempt("replay_gemms", config, tiles, progress=progress)
 
-    def _set_up(self, method: str, argument: object) -> Any:
+    def prepare_training(self, config: Config) -> Loaded:
+        self._set_up("prepare_training", config)
+        return Loaded()
+
+    def generate_answers(self, progress: Progress) -> dict[str, int] | Failure:
+        return self._attempt("generate_answers", progress=progress)
+
+    def train_heads(self, progress: Progress) -> list[dict[str, Any]] | Failure:
+        return self._attempt("train_heads", progress=progress)
+
+    def export_head(self, config: Config, folder: Path) -> None:
+        self._set_up("export_head", config, folder)
+
+    def _set_up(self, method: str, *arguments: object) -> Any:
         """No deadline, since a download may take any time. A replacement worker gets the same calls."""
         try:
-            result = self._worker.call(method, argument)
+            result = self._worker.call(method, *arguments)
         except WorkerFault as fault:
             raise RunFailed(str(fault)) from None
-        self._set_up_calls.append((method, argument))
+        self._set_up_calls.append((method, arguments))
         return result
 
     def _attempt(self, method: str, *arguments: object, progress: Progress | None = None) -> Any:
         if not self._worker.running:
             calls, self._set_up_calls = self._set_up_calls, []
-            for call in calls:
-                self._set_up(*call)
+            for earlier, its_arguments in calls:
+                self._set_up(earlier, *its_arguments)
         try:
             return self._worker.call(method, *arguments, timeout_s=self._timeout_s, progress=progress)
-        except WorkerFault as fault:
+        except (WorkerFault, BadInput) as fault:  # the user's own config was checked at load
             return Failure(str(fault))

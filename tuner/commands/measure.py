@@ -4,16 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from servetune.dashboards.terminal import summary
 from servetune.tuner import run_folder
-from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import open_job, succeeded
-from servetune.tuner.metrics import derive
+from servetune.tuner.console import progress_bar
+from servetune.tuner.job import succeeded
+from servetune.tuner.judge import open_judged_job
 
 
 def run(given: Mapping[str, Any]) -> None:
-    with open_job("measure", given) as job:
-        with progress_bar(f"Serving {job.config.workload.requests} requests") as progress:
+    with open_judged_job("measure", given) as (job, judge):
+        with progress_bar(f"Serving {job.config.workload.name}") as progress:
             measurement = succeeded(job.backend.measure(job.default, progress), "The measurement")
         texts = job.backend.decode([request.output_token_ids for request in measurement.requests])
         rows = (
@@ -27,4 +26,6 @@ def run(given: Mapping[str, Any]) -> None:
         outputs = run_folder.write(
             job.config.out / "outputs.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows)
         )
-        results.print(summary(job.save(derive(measurement), job.serving_sections(measurement), [outputs])))
+        judged = judge.judge(job.default, measurement)
+        judge.conclude(judged, {}, [outputs])
+    judged.enforce()

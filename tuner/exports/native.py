@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from servetune.tuner.config import Config, GraphsConfig
+from servetune.tuner.config import Config
 
 TILES_FILE = "tiles.json"
 
@@ -16,20 +16,21 @@ _HEADER = """\
 defaults: [base, _self_, groups]
 
 """
-_NOT_SAVED = ("home", "out", "ui", "bench")
+_NOT_SAVED = ("home", "out", "fault", "diagnose", "train", "kv_size", "ui", "bench")
+# These follow the machine and the checkpoint, unless the user fixed them.
+_SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype")
 
 
-def best_yaml(config: Config, given: Mapping[str, Any], graphs: GraphsConfig, with_tiles: bool) -> str:
+def best_yaml(config: Config, given: Mapping[str, Any], with_tiles: bool) -> str:
     """Every value is written out, so that a later change of a default cannot change this config."""
     values = {key: value for key, value in config.plain().items() if key not in _NOT_SAVED}
-    values["graphs"] = graphs.model_dump(mode="json")
     values["gemm"]["tiles"] = TILES_FILE if with_tiles else None
-    # These follow the machine and the checkpoint, unless the user fixed them.
+    values["gates"]["record"] = None
     values["device"] = given["device"]
-    values["model"] |= {key: given["model"][key] for key in ("dtype", "quantization")}
-    for section in ("model", "workload"):
-        values[section]["path"] = values[section]["path"] and literal(values[section]["path"])
-    return _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    for section, name in (key.split(".") for key in _SAVED_AS_GIVEN):
+        values[section][name] = given[section][name]
+    label = "" if config.fault == "none" else f"# Tuned under fault={config.fault}, which is left out here.\n"
+    return label + _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def literal(text: str) -> str:
@@ -44,3 +45,4 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(
     list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
 )
+_Dumper.add_representer(str, lambda dumper, text: dumper.represent_str(literal(text)))

@@ -1,4 +1,4 @@
-"""Lists of CUDA-graph batch sizes."""
+"""Lists of CUDA-graph batch sizes, searched together with the draft length."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from servetune.tuner.config import GraphsConfig
+from servetune.tuner.config import MAX_BATCH, GraphsConfig
 
 _MAX_CANDIDATES = 64
 
@@ -45,42 +45,75 @@ def cheapest_sizes(histogram: Mapping[int, int], step_ms: Mapping[int, float], l
     return min(found for size, found in best.items() if size >= max(histogram))[2]
 
 
+def sizes_above(batch: int, count: int) -> list[int]:
+    """The next sizes of the default rule."""
+    return [size for size in default_sizes(MAX_BATCH) if size > batch][:count]
+
+
+@dataclass(frozen=True)
+class Knobs:
+    graphs: GraphsConfig
+    draft_length: int  # 0 without a draft
+
+    def __str__(self) -> str:
+        return f"{self.graphs}, draft length {self.draft_length}" if self.draft_length else str(self.graphs)
+
+
 @dataclass(frozen=True)
 class GraphSpace:
-    """Lists of at most `max_graphs` candidates that hold the largest one, padded or not."""
+    """Lists of at most `max_graphs` candidates, of which exactly one, the cover, holds the largest batch."""
 
     candidates: Sequence[int]
+    largest_batch: int
     max_graphs: int
+    draft_lengths: Sequence[int] = (0,)
+
+    @property
+    def _smaller(self) -> list[int]:
+        return [size for size in self.candidates if size < self.largest_batch]
+
+    @property
+    def _slots(self) -> list[str]:
+        return [f"size_{slot}" for slot in range(min(self.max_graphs - 1, len(self._smaller)))]
 
     @property
     def axes(self) -> dict[str, Sequence[Any]]:
-        # Slots that name the same size merge, which is how a list comes to be shorter than the limit.
-        slots = range(min(self.max_graphs, len(self.candidates)) - 1)
-        return {f"size_{slot}": range(1, self.candidates[-1] + 1) for slot in slots} | {
-            "padding": (True, False)
+        # A slot at the largest batch is empty, and slots of one size merge: so lists get shorter.
+        return dict.fromkeys(self._slots, range(1, self.largest_batch + 1)) | {
+            "cover": [size for size in self.candidates if size >= self.largest_batch],
+            "padding": (True, False),
+            "draft_length": self.draft_lengths,
         }
 
-    def point(self, graphs: GraphsConfig) -> dict[str, Any] | None:
+    def point(self, knobs: Knobs) -> dict[str, Any] | None:
         """None for a list that lies outside the space, as the user's own may."""
-        largest, slots = self.candidates[-1], [name for name in self.axes if name != "padding"]
-        sizes = [size for size in graphs.batch_sizes if size != largest]
-        if len(sizes) > len(slots) or largest not in graphs.batch_sizes or set(sizes) - set(self.candidates):
+        *sizes, cover = knobs.graphs.batch_sizes or (0,)
+        if (
+            len(sizes) > len(self._slots)
+            or set(sizes) - set(self._smaller)
+            or cover not in self.axes["cover"]
+        ):
             return None
-        filled = sizes + [largest] * (len(slots) - len(sizes))
-        return dict(zip(slots, filled, strict=True)) | {"padding": graphs.padding}
+        filled = dict.fromkeys(self._slots, self.largest_batch) | dict(zip(self._slots, sizes, strict=False))
+        return filled | {"cover": cover, "padding": knobs.graphs.padding, "draft_length": knobs.draft_length}
 
-    def nearest(self, point: Mapping[str, Any], tried: Collection[GraphsConfig]) -> GraphsConfig | None:
-        """The list at `point`. If it was tried, an untried one as few changes away as possible."""
-        asked = [value for name, value in point.items() if name != "padding"]
-        sizes = {min(self.candidates, key=lambda size: abs(size - value)) for value in asked}
-        queue = [(frozenset({*sizes, self.candidates[-1]}), point["padding"])]
+    def nearest(self, point: Mapping[str, Any], tried: Collection[Knobs]) -> Knobs | None:
+        """What lies at `point`. If that was tried, something untried as few changes away as possible."""
+        smaller, axes = self._smaller, self.axes
+        snapped = {min(self.candidates, key=lambda size: abs(size - point[slot])) for slot in self._slots}
+        queue = [(frozenset(snapped & set(smaller)), point["cover"], point["padding"], point["draft_length"])]
         seen = set(queue)
-        for chosen, padding in queue:
-            graphs = GraphsConfig(batch_sizes=tuple(chosen), padding=padding)
-            if graphs not in tried:
-                return graphs
-            toggled = [(chosen ^ {size}, padding) for size in self.candidates[:-1]] + [(chosen, not padding)]
-            fresh = [other for other in toggled if other not in seen and len(other[0]) <= self.max_graphs]
+        for sizes, cover, padding, length in queue:
+            knobs = Knobs(GraphsConfig(batch_sizes=(*sizes, cover), padding=padding), length)
+            if knobs not in tried:
+                return knobs
+            neighbours = [
+                *((sizes, cover, padding, other) for other in self.draft_lengths),
+                *((sizes ^ {size}, cover, padding, length) for size in smaller),
+                *((sizes, other, padding, length) for other in axes["cover"]),
+                (sizes, cover, not padding, length),
+            ]
+            fresh = [other for other in neighbours if other not in seen and len(other[0]) < self.max_graphs]
             queue += fresh
             seen.update(fresh)
         return None

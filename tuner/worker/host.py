@@ -2,6 +2,9 @@
 
 import platform
 from importlib.metadata import version
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import torch
 from triton.errors import TritonError
@@ -16,6 +19,9 @@ from servetune.runtime.models.source import ModelSource
 from servetune.tuner.backends.base import Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Environment, Failure, Measurement, Tiles, Trial
+from servetune.tuner.worker.engines import Engines
+from servetune.tuner.worker.handoff import ContextRole
+from servetune.tuner.worker.head_training import HeadTraining
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.serving import Serving
 
@@ -24,9 +30,11 @@ class Host:
     _environment: Environment
     _source: ModelSource
     _serving: Serving
+    _context_role: ContextRole
+    _training: HeadTraining
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, connection: Connection) -> None:
+        self._report, self._connection = report, connection
         self._gemm_trials: dict[tuple[Shape, Activations], GemmTrial] = {}
 
     def claim_device(self, wanted: str) -> Environment:
@@ -57,6 +65,30 @@ class Host:
     def step_ms(self, trial: Trial) -> dict[int, float]:
         self._gemm_trials.clear()
         return self._serving.step_ms(trial)
+
+    def load_context_role(self, config: Config) -> None:
+        self._context_role = ContextRole(config)
+
+    def open_context_role(self, trial: Trial, longest_prompt: int) -> Any:
+        return self._context_role.open(trial, longest_prompt)
+
+    def serve_context_role(self, rendezvous: str) -> None:
+        self._context_role.serve(self._connection, rendezvous)
+
+    def prepare_training(self, config: Config) -> None:
+        self._training = HeadTraining(config, self._source, self._report)
+
+    def generate_answers(self) -> dict[str, int]:
+        return self._training.generate_answers()
+
+    def train_heads(self) -> list[dict[str, Any]]:
+        return self._training.train()
+
+    def export_head(self, config: Config, folder: Path) -> None:
+        head = Engines(config, self._source).head(config.draft)
+        if not (head and head.config.compact):
+            raise BadInput("draft: only a compact head needs exporting. Name one, such as draft=gqa.")
+        head.export(folder)
 
     def decode(self, outputs: list[list[int]]) -> list[str] | None:
         tokenizer = self._source.tokenizer

@@ -8,15 +8,17 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from servetune.runtime.errors import BadInput
+from servetune.tuner.worker.process import WorkerFault
 
 Report = Callable[[float], None]
 
 _REPORT_INTERVAL_S = 0.25
 
 
-def answer_calls(make_host: Callable[[Report], object]) -> None:
+def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
     threading.Thread(target=_die_with_the_tuner, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     last_report = 0.0
@@ -27,16 +29,18 @@ def answer_calls(make_host: Callable[[Report], object]) -> None:
             last_report = time.monotonic()
             connection.send(("progress", fraction))
 
-    host = make_host(report)
+    host = make_host(report, connection)
     while True:
         try:
             method, arguments = connection.recv()
         except (EOFError, ConnectionError):
-            return
+            return _die_with_the_tuner()
         try:
             connection.send(("result", getattr(host, method)(*arguments)))
         except BadInput as error:
             connection.send(("bad input", str(error)))
+        except WorkerFault as fault:  # of a role that this worker started
+            connection.send(("error", str(fault)))
         except Exception as error:
             traceback.print_exc()
             connection.send(("error", f"{type(error).__name__}: {error}"))
@@ -44,4 +48,6 @@ def answer_calls(make_host: Callable[[Report], object]) -> None:
 
 def _die_with_the_tuner() -> None:
     os.read(sys.stdin.fileno(), 1)
+    for counters in Path("/dev/shm").glob(f"torch_{os.getpid()}_*"):  # CUDA IPC would leave these behind
+        counters.unlink(missing_ok=True)
     os.killpg(0, signal.SIGKILL)

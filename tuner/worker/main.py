@@ -1,5 +1,14 @@
-from servetune.tuner.worker.host import Host
-from servetune.tuner.worker.loop import answer_calls
+from multiprocessing.connection import Connection
+
+from servetune.tuner.worker.loop import Report, answer_calls
+
+
+def _make_host(report: Report, connection: Connection) -> object:
+    # Importing takes seconds, in which the worker must already notice that its parent is gone.
+    from servetune.tuner.worker.host import Host
+
+    return Host(report, connection)
+
 
 if __name__ == "__main__":
-    answer_calls(Host)
+    answer_calls(_make_host)

@@ -18,8 +18,10 @@ class WorkerFault(Exception):
 
 
 class Worker:
-    def __init__(self, kernel_cache: Path, module: str = "servetune.tuner.worker.main") -> None:
-        self._module = module
+    def __init__(
+        self, kernel_cache: Path, module: str = "servetune.tuner.worker.main", name: str = "worker"
+    ) -> None:
+        self._module, self._name = module, name
         self._environment = {
             "TRITON_CACHE_DIR": str(kernel_cache),
             "TRITON_DEFAULT_FP_FUSION": "1",  # the default changes between Triton releases
@@ -66,22 +68,34 @@ class Worker:
     ) -> Any:
         """Calls a method of the worker's host. `timeout_s` bounds the silence between signs of progress."""
         self.start()
+        self.send((method, arguments))
+        while self.poll(timeout_s):
+            match self.recv():
+                case "progress", fraction if progress:
+                    progress(fraction)
+                case "result", result:
+                    return result
+        self.stop()
+        raise WorkerFault(f"the {self._name} made no progress for {timeout_s:g} s (worker.timeout_s)")
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # the next recv says why it is gone
+            self._connection.send(message)
+
+    def poll(self, timeout_s: float | None = 0) -> bool:
+        return self._connection.poll(timeout_s)
+
+    def recv(self) -> Any:
         try:
-            self._connection.send((method, arguments))
-            while self._connection.poll(timeout_s):
-                match self._connection.recv():
-                    case "progress", fraction if progress:
-                        progress(fraction)
-                    case "result", result:
-                        return result
-                    case "bad input", message:
-                        raise BadInput(message)
-                    case "error", message:
-                        self.stop()
-                        raise WorkerFault(message)
+            message = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self.stop() or 0
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise WorkerFault(f"the worker died ({cause})") from None
-        self.stop()
-        raise WorkerFault(f"the worker made no progress for {timeout_s:g} s (worker.timeout_s)")
+            raise WorkerFault(f"the {self._name} died ({cause})") from None
+        match message:
+            case "bad input", reason:
+                raise BadInput(reason)
+            case "error", reason:
+                self.stop()
+                raise WorkerFault(reason)
+        return message

@@ -1,106 +1,103 @@
 """A loaded model and its workload, measured under one trial after another."""
 
-import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
-from servetune.runtime.engine import Engine, EngineSettings
-from servetune.runtime.errors import BadInput
-from servetune.runtime.kv import KVCache, pages_that_fit
-from servetune.runtime.linear import Gemm, GemmRoutes, TritonGemm, route_gemms, triton_obstacle
+from servetune.runtime.arms.disaggregated import GenerationRole, Transfers
+from servetune.runtime.engine import Engine, StepCounts
+from servetune.runtime.kv_geometry import DRAFT, TARGET
+from servetune.runtime.linear import Gemm, GemmRoutes, TritonGemm, triton_obstacle
 from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.pages import pages_for
-from servetune.runtime.sampling import Sampling
 from servetune.runtime.step_costs import step_costs
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.config import Config
-from servetune.tuner.trial import Environment, GemmUse, Measurement, Steps, Trial
-from servetune.tuner.worker.clients import run_closed_loop
+from servetune.tuner.trial import Environment, GemmUse, KVUse, Measurement, Steps, Trial
+from servetune.tuner.worker.clients import Server, run_closed_loop
+from servetune.tuner.worker.engines import Engines, decoding_role, generation_role_type
+from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.loop import Report
-from servetune.tuner.workloads import build_requests
+from servetune.tuner.worker.probes import Probes
+from servetune.tuner.workloads import Conversation, build_conversations, prompts_digest
+
+_WARM_UP_TOKENS = 4
 
 
 class Serving:
     def __init__(self, config: Config, source: ModelSource, environment: Environment, report: Report) -> None:
-        self._config, self._environment, self._report = config, environment, report
-        self._requests = build_requests(config.workload, source, config.seed)
-        self._context = max(request.longest for request in self._requests)
-        dtype, quantized = getattr(torch, config.model.dtype), config.model.quantization == "mxfp8"
-        self._model = source.load(dtype, torch.device(config.device), quantized, config.seed)
-        self._kv = KVCache(self._model.kv_groups, self._pool_pages(), config.kv.page_size, self._model.device)
-        self._warm = False
-        gc.collect()
-        gc.freeze()  # a full collection over transformers' modules would stall a step for 100 ms or more
+        """Raises BadInput for whatever would keep this config from running."""
+        self._environment, self._report = environment, report
+        self._context_process = ContextProcess(config)
+        self._conversations = build_conversations(config.workload, source, config.seed)
+        self._longest_prompt = max(c.longest_prompt for c in self._conversations)
+        self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
+        self._probes = Probes(config, source, report)
+        self._engines = Engines(config, source)
+        self._engines.plan_pool(config, decoding_role(config, self._context))
+        if config.arm.name == "disaggregated":
+            with self._context_process.serving(Trial(config), self._longest_prompt):
+                pass
 
     def describe(self) -> Loaded:
-        return Loaded(
-            mxfp8_weights=tuple(mxfp8_shapes(self._model)),
-            triton_obstacle=triton_obstacle(self._model.dtype, self._model.device),
-            kv_pages=self._kv.pages,
-            kv_bytes=self._kv.nbytes,
-        )
+        model = self._engines.model
+        obstacle = triton_obstacle(model.dtype, model.device)
+        return Loaded(tuple(mxfp8_shapes(model)), obstacle, prompts_digest(self._conversations))
 
     def measure(self, trial: Trial) -> Measurement:
-        concurrency = self._config.workload.concurrency
-        if not self._warm:
-            brief = [replace(request, max_tokens=min(request.max_tokens, 4)) for request in self._requests]
-            run_closed_loop(self._engine(trial), brief[:concurrency], concurrency, lambda _: self._report(0))
-            self._warm = True
-        engine = self._engine(trial)
-        records = run_closed_loop(engine, self._requests, concurrency, self._report)
-        steps = Steps(
-            dict(sorted(engine.counts.decode_by_batch.items())),
-            dict(sorted(engine.counts.replays_by_size.items())),
-            engine.counts.prefill,
-            engine.scheduler.preemptions,
+        workload, figures = trial.config.workload, {}
+        with self._server(trial) as (server, engine, capacity):
+            brief = [
+                Conversation(replace(c.opening, max_tokens=min(c.opening.max_tokens, _WARM_UP_TOKENS)))
+                for c in self._conversations[: workload.warm_up]
+            ]
+            run_closed_loop(server, brief, workload.concurrency, lambda _: self._report(0))
+            engine.counts = counts = StepCounts()
+            if isinstance(server, GenerationRole):
+                server.transfers = Transfers()
+            records = run_closed_loop(server, self._conversations, workload.concurrency, self._report)
+            if isinstance(server, GenerationRole):
+                figures = {
+                    "transfer_bytes": server.transfers.bytes,
+                    "transfer_ms": 1e3 * server.transfers.seconds,
+                }
+        by_batch, by_size = (
+            dict(sorted(c.items())) for c in (counts.decode_by_batch, counts.replays_by_size)
         )
-        return Measurement(records, steps, self._gemm_use(engine.gemms, trial), self._environment)
+        gemm_use = self._gemm_use(engine.gemms, trial)
+        return Measurement(
+            trial.config.draft.tokens,
+            self._probes.marked(records, self._conversations),
+            Steps(by_batch, by_size, counts.prefill, counts.preemptions),
+            gemm_use,
+            _kv_use(engine, capacity),
+            self._environment,
+            figures | self._probes.run(trial.config, self._engines.model, engine.gemms.eager, records),
+        )
 
     def step_ms(self, trial: Trial) -> dict[int, float]:
-        sizes, costs = trial.graphs.batch_sizes, {}
-        prompts = [request.prompt for request in self._requests[: max(sizes)]]
-        for size, milliseconds in step_costs(self._engine(trial), prompts):
+        sizes, costs = trial.config.graphs.batch_sizes, {}
+        prompts = [conversation.opening.prompt for conversation in self._conversations[: max(sizes)]]
+        engine, _ = self._engines.build(trial, decoding_role(trial.config, self._context))
+        for size, milliseconds in step_costs(engine, prompts):
             costs[size] = milliseconds
             self._report(len(costs) / len(sizes))
         return costs
 
-    def _engine(self, trial: Trial) -> Engine:
-        config, model = self._config, self._model
-        torch.cuda.empty_cache()  # returns the last engine's graph pool
-        gemms = route_gemms(
-            config.gemm.backend, config.gemm.activations, dict(trial.tiles), model.dtype, model.device
-        )
-        settings = EngineSettings(
-            self._context,
-            config.engine.max_batch,
-            config.engine.prefill_chunk,
-            trial.graphs.batch_sizes,
-            trial.graphs.padding,
-            Sampling(config.workload.temperature, config.workload.top_p),
-        )
-        return Engine(model, self._kv, gemms, settings)
-
-    def _pool_pages(self) -> int:
-        """Pages beyond what a full batch of the longest request takes would never be touched."""
-        kv, model = self._config.kv, self._model
-        per_request = pages_for(self._context, kv.page_size)
-        fit = pages_that_fit(model.kv_groups, kv.page_size, kv.memory_fraction, model.device)
-        if kv.pages is not None and kv.pages < per_request:
-            raise BadInput(
-                f"kv.pages: the longest request has {self._context} tokens, which {kv.pages} pages cannot "
-                f"hold. Use at least {per_request}."
-            )
-        if (kv.pages or per_request) > fit:
-            raise BadInput(
-                f"kv.memory_fraction leaves room for {fit} KV pages, and {kv.pages or per_request} are "
-                f"needed. Raise it, or {'lower kv.pages' if kv.pages else 'shorten the requests'}."
-            )
-        return kv.pages or min(fit, per_request * self._config.engine.max_batch)
+    @contextmanager
+    def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
+        role = decoding_role(trial.config, self._context)
+        if trial.config.arm.name == "aggregated":
+            engine, capacity = self._engines.build(trial, role)
+            yield engine, engine, capacity
+            return
+        # The context role allocates first: on a shared GPU, this role's pool takes what is left.
+        with self._context_process.serving(trial, self._longest_prompt) as (link, channel):
+            engine, capacity = self._engines.build(trial, role)
+            yield generation_role_type(trial.config)(engine, link, channel), engine, capacity
 
     def _gemm_use(self, gemms: GemmRoutes, trial: Trial) -> GemmUse:
-        if not mxfp8_shapes(self._model):
+        if not mxfp8_shapes(self._engines.model):
             return GemmUse("none", "none", None, (), ())
 
         def name(gemm: Gemm) -> str:
@@ -110,3 +107,10 @@ class Serving:
         tuned = launched & {shape for shape, _ in trial.tiles}
         shapes = tuple(sorted(tuned)), tuple(sorted(launched - tuned))
         return GemmUse(name(gemms.in_graphs), name(gemms.eager), gemms.fallback, *shapes)
+
+
+def _kv_use(engine: Engine, capacity: int) -> KVUse:
+    layout = engine.kv.layout
+    target, draft = layout.bytes_per_token(TARGET), layout.bytes_per_token(DRAFT)
+    share = target * layout.page_size / layout.page_bytes
+    return KVUse(engine.kv.pools[0].pages, engine.kv.nbytes, target, draft, share, capacity)

@@ -1,0 +1,4 @@
+# MT-Bench's 80 conversations, both turns.
+name: mt_bench
+path: null
+requests: auto

@@ -1,0 +1,97 @@
+"""Questions with known answers: GSM8K's numbers, and multiple choice from the user's file."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner.prompt_files import json_lines, read_text
+
+_KEY = "probes.multiple_choice"
+_JSON_FORM = 'Write {"question": "...", "choices": ["...", "..."], "answer": 0 or "A"} on each line.'
+_CSV_FORM = "Write the question, then its choices, then the answer's letter, on each row."
+
+
+def matches_gsm8k(text: str, answer: str) -> bool:
+    """Whether the last number in `text` is the answer."""
+    numbers = re.findall(r"(?:(?<![\w)])-)?[0-9][0-9,]*(?:\.[0-9]+)?", text)
+    return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(answer.replace(",", ""))
+
+
+@dataclass(frozen=True)
+class ChoiceQuestion:
+    question: str
+    choices: tuple[str, ...]
+    answer: int
+    origin: str
+
+    @property
+    def letters(self) -> str:
+        return ascii_uppercase[: len(self.choices)]
+
+    @property
+    def prompt(self) -> str:
+        options = (f"{letter}. {choice}" for letter, choice in zip(self.letters, self.choices, strict=True))
+        return "\n".join([self.question, *options, "Answer:"])
+
+
+def read_choice_questions(path: Path) -> list[ChoiceQuestion]:
+    """MMLU's own CSV layout, with or without a header, or the JSON Lines of its hub copy."""
+    text = read_text(path, _KEY)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        questions = list(_csv_questions(text, path))
+    else:
+        questions = [_json_question(row, origin) for origin, row in json_lines(text, path, _JSON_FORM)]
+    if not questions:
+        raise BadInput(f"{_KEY}: {path} holds no question. Add some, or set the key to null.")
+    return questions
+
+
+def _json_question(row: Any, origin: str) -> ChoiceQuestion:
+    match row:
+        case {"question": str(question), "choices": list(choices), "answer": int() | str() as answer}:
+            return _question(question, [str(choice) for choice in choices], answer, origin, _JSON_FORM)
+    raise BadInput(f"{origin} lacks a question, choices or an answer. {_JSON_FORM}")
+
+
+def _csv_questions(text: str, path: Path) -> Iterator[ChoiceQuestion]:
+    # The answer is last, so what parts it from the row is the delimiter.
+    ending = re.search(r'([,;\t]) *"?(?:[A-Z]|answer)"?[,;\t ]*$', text, re.MULTILINE | re.IGNORECASE)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=ending[1] if ending else ",", skipinitialspace=True, strict=True
+    )
+    width = 0
+    try:
+        for row in reader:
+            cells, origin = [cell.strip() for cell in row], f"{path}, line {reader.line_num}"
+            while cells and not cells[-1]:
+                cells.pop()
+            if not cells:
+                continue
+            if not width and cells[-1].lower() == "answer":
+                if cells[0].lower() not in ("question", "prompt", "input"):
+                    raise BadInput(f"{origin} starts with the column {cells[0]!r}. {_CSV_FORM}")
+                width = len(cells)
+                continue
+            if len(cells) != (width := width or len(cells)):
+                raise BadInput(f"{origin} has {len(cells)} cells, and the first row has {width}. {_CSV_FORM}")
+            yield _question(cells[0], cells[1:-1], cells[-1], origin, _CSV_FORM)
+    except csv.Error as error:
+        raise BadInput(f"{path}, line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
+
+
+def _question(question: str, choices: list[str], answer: int | str, origin: str, form: str) -> ChoiceQuestion:
+    if not (question and 2 <= len(choices) <= len(ascii_uppercase)):
+        raise BadInput(f"{origin} needs a question and 2 to 26 choices. {form}")
+    # A number in text is refused: it could count from 0 or from 1.
+    indices = {letter: index for index, letter in enumerate(ascii_uppercase)}
+    index = indices.get(answer.strip().upper(), -1) if isinstance(answer, str) else answer
+    if isinstance(answer, bool) or not 0 <= index < len(choices):
+        raise BadInput(f"{origin} has the answer {answer!r}, which names none of its choices. {form}")
+    return ChoiceQuestion(question, tuple(choices), index, origin)

@@ -1,0 +1,164 @@
+"""`servetune diagnose`: changes one variable at a time, to find what a drop in acceptance depends on.
+
+Each variant is held against a control with its own head, so that a weaker head is not taken for a fault,
+nor a fault for a weaker head.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto
+from servetune.tuner.config import Config
+from servetune.tuner.console import progress_bar, say
+from servetune.tuner.gates import paired_gates
+from servetune.tuner.job import Job, succeeded
+from servetune.tuner.judge import Judge, Judged, open_judged_job
+from servetune.tuner.metrics import derive
+from servetune.tuner.overrides import quoted
+from servetune.tuner.reference import counts_of
+from servetune.tuner.spaces.graphs import sizes_above
+from servetune.tuner.trial import Failure, Trial
+
+_SIZE_ATTEMPTS = 4
+_GROUPS = {"arm.name": "arm", "draft.name": "draft"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    variable: str
+    key: str
+    changes: dict[str, Any]
+
+    @property
+    def overrides(self) -> list[str]:
+        def written(key: str, value: Any) -> str:
+            if isinstance(value, str):
+                return quoted(value) if key == "draft.path" else value
+            return json.dumps(value, separators=(",", ":"))
+
+        return [f"{_GROUPS.get(key, key)}={written(key, value)}" for key, value in self.changes.items()]
+
+
+def run(given: Mapping[str, Any]) -> None:
+    if auto.settle(given).draft.name == "none":
+        raise BadInput("draft: `diagnose` looks at acceptance, and this config has no draft. Name one.")
+    with open_judged_job("diagnose", given) as (job, judge):
+        diagnosis = _Diagnosis(job, judge)
+        suspect = diagnosis.suspect
+        clearing = diagnosis.clearing_variants() if suspect.failed else []
+        # A second, fresh run keeps a variant that passed by luck from being recommended.
+        remedy = next((variant for variant in clearing if diagnosis.clears(variant, "remedy")), None)
+        held = judge.judge(job.default, suspect.measurement, control=True)
+        if not suspect.failed and held.failed:
+            job.note(
+                "The config accepts as many drafts as its head does on the plainest path, yet fails a gate. "
+                "The difference lies in the head, the target or the gate's limit."
+            )
+        sections = {
+            "dropped": bool(suspect.failed),
+            "conditions": list(dict.fromkeys(variant.key for variant in clearing)),
+            "cause": remedy.key if remedy else None,
+            "remedy": remedy.overrides if remedy else [],
+            "experiments": diagnosis.experiments,
+        }
+        judge.conclude(held, sections)
+
+
+class _Diagnosis:
+    def __init__(self, job: Job, judge: Judge) -> None:
+        self._job, self._judge = job, judge
+        self.experiments: list[dict[str, Any]] = []
+        self._latest: Judged | None = None
+        self.suspect = succeeded(self._run(Variant("as given", "", {}), "suspect"), "The config")
+        if not any(gate.name == "acceptance_length" for gate in self.suspect.gates):
+            job.note("There are too few rounds to test. Raise workload.requests or workload.max_tokens.")
+
+    def clearing_variants(self) -> list[Variant]:
+        """The single changes that remove the drop, the least invasive first."""
+        config = self._job.config
+        eager = Variant("graph or eager", "graphs.batch_sizes", {"graphs.batch_sizes": []})
+        in_graphs = bool(config.graphs.batch_sizes) and self.clears(eager)
+        larger = self._larger_graphs() if in_graphs else None
+        settings, deployment = (
+            [v for v in found if self.clears(v)] for found in (_settings(config), _deployment(config))
+        )
+        return [*filter(None, [larger]), *settings, *[eager] * in_graphs, *deployment]
+
+    def clears(self, variant: Variant, stage: str = "variant") -> bool:
+        """Passing is not enough, since a test on few rounds passes easily: most of the drop must be gone."""
+        outcome = self._run(variant, stage)
+        if isinstance(outcome, Failure):
+            return False
+        worst = max(gate.drop for gate in self.suspect.failed)
+        cleared = (
+            not outcome.failed
+            and all(gate.drop < worst / 2 for gate in outcome.gates if gate.graph_size is None)
+            and self.suspect.broken_sizes.isdisjoint(outcome.unproven_sizes)
+        )
+        self.experiments[-1]["drop_gone"] = cleared
+        return cleared
+
+    def _larger_graphs(self) -> Variant | None:
+        """Pads batches past the sizes that fail, and again if the next size fails too."""
+        sizes, failing = self._job.config.graphs.batch_sizes, self.suspect
+        for _ in range(_SIZE_ATTEMPTS):
+            bad = failing.broken_sizes or failing.unproven_sizes
+            if not bad:
+                break
+            doubtful = failing.unproven_sizes | bad
+            kept = [size for size in sizes if size > max(bad) or (size in failing.proven_sizes - doubtful)]
+            sizes = tuple(kept if max(kept, default=0) > max(bad) else kept + sizes_above(max(bad), 1))
+            changes = {"graphs.batch_sizes": list(sizes), "graphs.padding": True}
+            if self.clears(variant := Variant("graph size", "graphs.batch_sizes", changes)):
+                return variant
+            failing = self._latest or failing
+        return None
+
+    def _run(self, variant: Variant, stage: str) -> Judged | Failure:
+        trial = Trial(self._job.config.changed(variant.changes), self._job.given_tiles)
+        name = " ".join(
+            [f"{'remedy' if stage == 'remedy' else variant.variable}:", *variant.overrides]
+        ).rstrip(":")
+        record = {
+            "variable": variant.variable,
+            "stage": stage,
+            "overrides": variant.overrides,
+            "drop_gone": False,
+        }
+        self.experiments.append(record)
+        with progress_bar(name) as progress:
+            measured = self._job.run_trial(name, stage, trial, progress)
+            if isinstance(measured, Failure):
+                record["failure"] = measured.reason
+                say(f"{name} failed: {measured.reason}")
+                return measured
+            gates = paired_gates(trial.config.gates, counts_of(measured), self._judge.control(trial.config))
+        self._latest = Judged(trial, measured, [gate for gate in gates if gate.name.startswith("acceptance")])
+        record["acceptance_length"] = derive(measured)["acceptance_length"]
+        record["control_length"] = next((g.reference for g in gates if g.name == "acceptance_length"), None)
+        record["failed_gates"] = [gate.name for gate in self._latest.failed]
+        return self._latest
+
+
+def _settings(config: Config) -> Iterator[Variant]:
+    """Changes that keep the head and the arm."""
+    if config.graphs.batch_sizes:
+        yield Variant("padded or exact", "graphs.padding", {"graphs.padding": not config.graphs.padding})
+    yield Variant(
+        "draft KV path", "draft.kv", {"draft.kv": "unified" if config.draft.kv == "separate" else "separate"}
+    )
+    is_warm = config.workload.warm_up >= config.workload.concurrency > 0
+    warm_up = 0 if is_warm else config.workload.requests
+    yield Variant("cold or warm", "workload.warm_up", {"workload.warm_up": warm_up})
+
+
+def _deployment(config: Config) -> Iterator[Variant]:
+    other_arm = "aggregated" if config.arm.name == "disaggregated" else "disaggregated"
+    yield Variant("arm", "arm", {"arm.name": other_arm})
+    if other := config.diagnose.other_head:
+        yield Variant("head", "draft", {"draft.name": "eagle3", "draft.path": other})
+    elif other := {"gqa": "mha", "mha": "gqa"}.get(config.draft.name):
+        yield Variant("head", "draft", {"draft.name": other})

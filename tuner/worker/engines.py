@@ -1,0 +1,120 @@
+"""Weights that stay loaded, and the engines that trials build on them."""
+
+import gc
+from dataclasses import dataclass, replace
+from importlib.resources import files
+
+import torch
+
+from servetune.runtime import faults
+from servetune.runtime.arms.disaggregated import GenerationRole
+from servetune.runtime.drafts.eagle3 import Eagle3
+from servetune.runtime.engine import Engine, EngineSettings
+from servetune.runtime.errors import BadInput
+from servetune.runtime.kv import KVCache, KVLayout
+from servetune.runtime.linear import GemmRoutes, route_gemms
+from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.models.source import ModelSource
+from servetune.runtime.pages import pages_for
+from servetune.runtime.sampling import Sampling
+from servetune.runtime.scheduler import reach
+from servetune.tuner.config import Config, DraftConfig
+from servetune.tuner.trial import Trial
+
+KV_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class Role:
+    """What sizes an engine and its KV pool."""
+
+    settings: EngineSettings
+    page_size: int
+    pages: int | None
+    pages_key: str
+
+
+def decoding_role(config: Config, context: int) -> Role:
+    """The aggregated arm's engine, or the generation role's."""
+    settings = EngineSettings(
+        context,
+        config.engine.max_batch,
+        config.engine.prefill_chunk,
+        config.graphs.batch_sizes,
+        config.graphs.padding,
+        Sampling(config.workload.temperature, config.workload.top_p),
+        config.draft.tokens,
+    )
+    return Role(settings, config.kv.page_size, config.kv.pages, "kv.pages")
+
+
+def context_role(config: Config, longest_prompt: int) -> Role:
+    own, shared = config.context, decoding_role(config, longest_prompt + 1).settings
+    settings = replace(shared, max_batch=own.max_batch, prefill_chunk=own.prefill_chunk, graph_sizes=())
+    return Role(settings, own.page_size, own.kv_pages, "context.kv_pages")
+
+
+def generation_role_type(config: Config) -> type[GenerationRole]:
+    return faults.DropsDraftKV if config.fault == "drop_draft_kv" else GenerationRole
+
+
+class Engines:
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        self._source = source
+        device = torch.device(config.device)
+        if config.kv.dtype == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
+        quantized = config.model.quantization == "mxfp8"
+        self.model = source.load(getattr(torch, config.model.dtype), device, quantized, config.seed)
+        self._heads: dict[object, Eagle3] = {}
+        gc.collect()
+        gc.freeze()  # a full collection over transformers' modules would stall a step for 100 ms or more
+
+    def head(self, draft: DraftConfig) -> Eagle3 | None:
+        if draft.name == "none":
+            return None
+        path = draft.path or str(files("servetune.runtime.drafts").joinpath("heads", draft.name))
+        if (path, draft.layer_ids) not in self._heads:
+            head_files = ModelFiles(path, "draft.path" if draft.path else f"draft={draft.name}")
+            self._heads[path, draft.layer_ids] = Eagle3(
+                head_files, self.model, self._source.config, draft.layer_ids
+            )
+        return self._heads[path, draft.layer_ids]
+
+    def gemms(self, trial: Trial) -> GemmRoutes:
+        gemm, model = trial.config.gemm, self.model
+        return route_gemms(gemm.backend, gemm.activations, dict(trial.tiles), model.dtype, model.device)
+
+    def plan_pool(self, config: Config, role: Role) -> tuple[KVLayout, int, int]:
+        """The pool's layout, its pages, and the pages that memory would allow.
+
+        Pages beyond what a full batch of the longest request takes would never be touched.
+        """
+        head, settings = self.head(config.draft), role.settings
+        geometries = {**self.model.kv_groups, **(head.kv_groups if head else {})}
+        layout = KVLayout(
+            geometries, role.page_size, KV_DTYPES[config.kv.dtype], config.draft.kv == "unified"
+        )
+        per_request = pages_for(reach(settings.context, settings.draft_length), role.page_size)
+        fit = layout.pages_that_fit(config.kv.memory_fraction, self.model.device)
+        if role.pages is not None and role.pages < per_request:
+            raise BadInput(
+                f"{role.pages_key}: the longest request has {settings.context} tokens, which {role.pages} "
+                f"pages cannot hold. Use at least {per_request}."
+            )
+        if (role.pages or per_request) > fit:
+            raise BadInput(
+                f"kv.memory_fraction leaves room for {fit} KV pages, and {role.pages or per_request} are "
+                f"needed. Raise it, or {f'lower {role.pages_key}' if role.pages else 'shorten the requests'}."
+            )
+        return layout, role.pages or min(fit, per_request * settings.max_batch), fit
+
+    def build(self, trial: Trial, role: Role) -> tuple[Engine, int]:
+        """The engine, and how many tokens its pool could hold if it took all the memory that it may."""
+        config = trial.config
+        layout, pages, fit = self.plan_pool(config, role)
+        faulty = (config.fault, config.arm.name) == ("small_graph_draft_kv", "disaggregated")
+        engine_type = faults.MisreadsInSmallGraphs if faulty else Engine
+        kv = KVCache(layout, pages, self.model.device)
+        engine = engine_type(self.model, kv, self.gemms(trial), role.settings, self.head(config.draft))
+        return engine, fit * role.page_size

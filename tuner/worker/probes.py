@@ -1,0 +1,110 @@
+"""Accuracy probes. They run after the clock has stopped."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from servetune.runtime.batch import upload
+from servetune.runtime.errors import BadInput
+from servetune.runtime.linear import Gemm, NativeGemm
+from servetune.runtime.models.base import Model, mxfp8_shapes
+from servetune.runtime.models.source import ModelSource
+from servetune.runtime.teacher_forcing import run_over
+from servetune.tuner.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
+from servetune.tuner.config import Config
+from servetune.tuner.trial import RequestRecord
+from servetune.tuner.worker.engines import KV_DTYPES
+from servetune.tuner.worker.loop import Report
+from servetune.tuner.workloads import Conversation
+
+_LOGIT_ROWS = 256  # at a time, since a row is as wide as the vocabulary
+
+
+class Probes:
+    def __init__(self, config: Config, source: ModelSource, report: Report) -> None:
+        self._source, self._report = source, report
+        path = config.probes.multiple_choice
+        self._questions = (
+            [self._encoded(question) for question in read_choice_questions(path)] if path else []
+        )
+        self._choice_accuracy: float | None = None  # no knob that a trial can turn changes it
+        self._unquantized: Model | None = None
+
+    def marked(
+        self, records: Sequence[RequestRecord], conversations: Sequence[Conversation]
+    ) -> tuple[RequestRecord, ...]:
+        def mark(record: RequestRecord) -> RequestRecord:
+            answer, tokenizer = conversations[record.conversation].answer, self._source.tokenizer
+            assert answer is not None
+            assert tokenizer is not None
+            text = tokenizer.decode(record.output_token_ids, skip_special_tokens=True)
+            return replace(record, correct=matches_gsm8k(text, answer))
+
+        return tuple(map(mark, records) if conversations[0].answer else records)
+
+    def run(
+        self, config: Config, model: Model, gemm: Gemm, records: Sequence[RequestRecord]
+    ) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        kv_dtype = KV_DTYPES[config.kv.dtype]
+        if config.probes.logit_requests:
+            figures |= self._logit_agreement(config, model, gemm, records[: config.probes.logit_requests])
+        if config.probes.multiple_choice:
+            if self._choice_accuracy is None:
+                right = 0
+                for tokens, letters, answer in self._questions:
+                    hidden = self._hidden(model, tokens, gemm, kv_dtype)
+                    right += model.head(hidden[-1:], gemm)[0, letters].argmax().item() == answer
+                self._choice_accuracy = right / len(self._questions)
+            figures["choice_accuracy"] = self._choice_accuracy
+        return figures
+
+    def _logit_agreement(
+        self, config: Config, model: Model, gemm: Gemm, records: Sequence[RequestRecord]
+    ) -> dict[str, float]:
+        """Against the unquantised model, run eagerly over the tokens that were served.
+
+        Greedy tokens stand for the served logits' top choice, so graphs, tiles and the handoff all count.
+        """
+        if self._unquantized is None:
+            reloaded = mxfp8_shapes(model) and self._source.load(
+                model.dtype, model.device, False, config.seed
+            )
+            self._unquantized = reloaded or model
+        plain, native = self._unquantized, NativeGemm("bf16")
+        agreed, divergence, count = 0, 0.0, 0
+        for record in records:
+            tokens, start = (
+                record.prompt_token_ids + record.output_token_ids[:-1],
+                len(record.prompt_token_ids) - 1,
+            )
+            ours = self._hidden(model, tokens, gemm, KV_DTYPES[config.kv.dtype])[start:]
+            theirs = self._hidden(plain, tokens, native, plain.dtype)[start:]
+            served = upload(record.output_token_ids, model.device)
+            for rows in (slice(first, first + _LOGIT_ROWS) for first in range(0, len(served), _LOGIT_ROWS)):
+                actual = model.head(ours[rows], gemm).float().log_softmax(-1)
+                expected = plain.head(theirs[rows], native).float().log_softmax(-1)
+                chosen = actual.argmax(-1) if config.workload.temperature else served[rows]
+                # bf16 logits often tie, and either of two tied tokens is the top choice.
+                agreed += int((expected.gather(1, chosen[:, None].long())[:, 0] == expected.amax(-1)).sum())
+                divergence += (expected.exp() * (expected - actual)).sum().item()
+            count += len(served)
+        return {"logit_agreement": agreed / count, "logit_kl": divergence / count}
+
+    def _hidden(self, model: Model, tokens: list[int], gemm: Gemm, kv_dtype: torch.dtype) -> torch.Tensor:
+        self._report(1)
+        return run_over(model, upload([tokens], model.device), gemm, kv_dtype)[0][0]
+
+    def _encoded(self, question: ChoiceQuestion) -> tuple[list[int], list[int], int]:
+        """The prompt's tokens, the token that stands for each choice, and the right one's index."""
+        tokenizer = self._source.tokenizer
+        if tokenizer is None:
+            raise BadInput("probes.multiple_choice: the model has no tokenizer. Set the key to null.")
+        answered = tokenizer([f"{question.prompt} {letter}" for letter in question.letters])["input_ids"]
+        tokens, letters = answered[0][:-1], [ids[-1] for ids in answered]
+        if any(ids[:-1] != tokens for ids in answered):
+            raise BadInput("probes.multiple_choice: this tokenizer splits the letters unevenly. Use null.")
+        if len(tokens) >= self._source.context_limit:
+            raise BadInput(f"{question.origin} has {len(tokens)} tokens, past the context limit. Shorten it.")
+        return tokens, letters, question.answer
