@@ -75,7 +75,7 @@ gates:
   reference: null
   record: null
   tolerance: 0.01
-  alpha: 0.05
+  alpha: 0.02
 
 search:
   trials: auto

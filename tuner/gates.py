@@ -128,7 +128,7 @@ def _accuracy_test(pairs: Sequence[tuple[Counts, Counts]], alpha: float) -> Gate
     lost = sum(bool(theirs.correct and not ours.correct) for ours, theirs in pairs)
     theirs_right = sum(bool(theirs.correct) for _, theirs in pairs)
     fewest_gained = int(stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
-    right, limit = theirs_right + gained - lost, theirs_right + 2 * fewest_gained - gained - lost
+    right, limit = theirs_right + gained - lost, max(theirs_right + 2 * fewest_gained - gained - lost, 0)
     return Gate(
         "gsm8k_accuracy", right >= limit, right / len(pairs), limit / len(pairs), theirs_right / len(pairs)
     )

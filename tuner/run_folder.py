@@ -15,7 +15,8 @@ _RUN_FILES = (
     "tiles.json",
     "reference.json",
     "junit.xml",
-    "head*",
+    "head",
+    "head-kv*",
 )
 
 
