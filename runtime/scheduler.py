@@ -31,6 +31,7 @@ class _Running:
     decoding: bool
     pages: list[list[int]]  # by pool
     unconfirmed: int = 0  # drafts in steps that are not yet committed
+    drafted_in: int = EAGER  # the graph size of its last committed step
     room: int = 0  # tokens that its pages hold
 
 
@@ -104,7 +105,8 @@ class Scheduler:
                 continue
             if row.decoding and self._draft_length:
                 accepted = len(new_tokens) - 1
-                request.rounds.append(Round(len(request.output), accepted, graph_size))
+                request.rounds.append(Round(len(request.output), accepted, row.owner.drafted_in))
+                row.owner.drafted_in = graph_size
                 row.owner.known += accepted
                 row.owner.cached += accepted
                 row.owner.unconfirmed -= self._draft_length

@@ -8,8 +8,10 @@ import torch
 from scipy import stats
 from transformers import AutoModelForCausalLM
 
+from servetune.runtime.faults import MisreadsInSmallGraphs
 from servetune.runtime.kv import KVCache, KVLayout
 from servetune.runtime.kv_geometry import KVGeometry
+from servetune.runtime.request import EAGER
 from servetune.runtime.sampling import Sampling
 from servetune.runtime.step_costs import step_costs
 from tiny_heads import PROMPTS, TOKENS, load_head, plain_accepted, read_head
@@ -58,6 +60,19 @@ def test_tokens_and_counts_are_the_plain_ones(head, unified, graphs, speculating
     assert outputs_and_accepted(serve(engine, PROMPTS, TOKENS)) == expected
     assert {count for counts in expected[1] for count in counts} == {0, 1, 2, 3}
     assert set(engine.counts.replays_by_size) == set(GRAPHS[graphs].get("graph_sizes", ()))
+
+
+def test_a_round_is_charged_to_the_graph_that_drafted_it(speculating):
+    engine = speculating(engine_type=MisreadsInSmallGraphs, graph_sizes=(2, 4), max_batch=3)
+    healthy = serve(speculating(max_batch=3), PROMPTS, TOKENS)
+    compared = Counter()
+    for ours, theirs in zip(serve(engine, PROMPTS, TOKENS), healthy, strict=True):
+        expected = {one.position: one.accepted for one in theirs.rounds}
+        assert ours.rounds[0].graph_size == EAGER
+        compared.update(
+            (r.graph_size, r.accepted == expected[r.position]) for r in ours.rounds if r.position in expected
+        )
+    assert set(compared) - {(2, True)} == {(EAGER, True), (4, True), (2, False)}
 
 
 @pytest.mark.parametrize("length", [1, 2, 9])

@@ -82,7 +82,8 @@ def test_a_reference_passes_a_healthy_run_and_fails_the_collapse(tiny, servetune
     assert failed >= {"acceptance_length", "acceptance_length/2"}
     junit = ElementTree.parse("sweep/0/junit.xml")
     assert {case.get("name") for case in junit.iter("testcase") if len(case)} == failed
-    assert [gate["passed"] for gate in padded["gates"]] == [True, True]
+    assert {gate["graph_size"] for gate in padded["gates"] if gate["passed"]} >= {None, 4}
+    assert all(gate["passed"] for gate in padded["gates"])
     assert not padded["provisional"]
     assert Path("sweep/0/outputs.jsonl").read_text() == Path("first/outputs.jsonl").read_text()
     servetune("measure", *tiny, "gates.reference=sweep/1").assert_refused("fault=small_graph_draft_kv")
