@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -61,29 +62,31 @@ def _json_question(row: Any, origin: str) -> ChoiceQuestion:
 
 
 def _csv_questions(text: str, path: Path) -> Iterator[ChoiceQuestion]:
-    # The answer is last, so what parts it from the row is the delimiter.
-    ending = re.search(r'([,;\t]) *"?(?:[A-Z]|answer)"?[,;\t ]*$', text, re.MULTILINE | re.IGNORECASE)
+    # A cell that is a lone letter or a column's name shows the delimiter; commas inside text do not.
+    ending = re.search(
+        r'([,;\t]) *"?(?:[A-Z]|answer|question)"? *(?:[,;\t]|$)', text, re.MULTILINE | re.IGNORECASE
+    )
     reader = csv.reader(
         io.StringIO(text), delimiter=ending[1] if ending else ",", skipinitialspace=True, strict=True
     )
-    width = 0
     try:
-        for row in reader:
-            cells, origin = [cell.strip() for cell in row], f"{path}, line {reader.line_num}"
-            while cells and not cells[-1]:
-                cells.pop()
-            if not cells:
-                continue
-            if not width and cells[-1].lower() == "answer":
-                if cells[0].lower() not in ("question", "prompt", "input"):
-                    raise BadInput(f"{origin} starts with the column {cells[0]!r}. {_CSV_FORM}")
-                width = len(cells)
-                continue
-            if len(cells) != (width := width or len(cells)):
-                raise BadInput(f"{origin} has {len(cells)} cells, and the first row has {width}. {_CSV_FORM}")
-            yield _question(cells[0], cells[1:-1], cells[-1], origin, _CSV_FORM)
+        rows = [(f"{path}, line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise BadInput(f"{path}, line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
+    rows = [(origin, cells) for origin, cells in rows if any(cells)]
+    header = [cell.upper() for cell in rows[0][1]] if rows else []
+    columns = None
+    if "ANSWER" in header:
+        names = ["QUESTION", *takewhile(header.__contains__, ascii_uppercase), "ANSWER"]
+        if "QUESTION" not in header or len(names) < 4:
+            raise BadInput(f"{rows[0][0]} must name the columns question, A, B and so on, and answer.")
+        columns, rows = [header.index(name) for name in names], rows[1:]
+    width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
+    for origin, cells in rows:
+        if any(cells[width:]) or len(cells) <= max(columns or [width - 1]):
+            raise BadInput(f"{origin} has {len(cells)} cells, and the first row has {width}. {_CSV_FORM}")
+        question, *rest = [cells[index] for index in columns or range(width)]
+        yield _question(question, rest[:-1], rest[-1] if rest else "", origin, _CSV_FORM)
 
 
 def _question(question: str, choices: list[str], answer: int | str, origin: str, form: str) -> ChoiceQuestion:

@@ -39,6 +39,7 @@ def test_gsm8k_takes_the_last_number(text, answer, right):
     [
         ("q.jsonl", JSONL),
         ("q.csv", CSV),
+        ("q.csv", 'answer,question,A,B,C,D,notes\nB,What is 1+1?,1,2,3,4\nA,"Pick, please",a;b,é,c,d,hard\n'),
         ("q.CSV", "\ufeffQuestion,A,B,C,D,Answer\r\n" + CSV.replace("\n", ",\r\n,,,,,\r\n")),
         ("q.csv", 'What is 1+1?;1;2;3;4;b\nPick, please;"a;b";é;c;d;A\n'),
     ],
@@ -58,7 +59,7 @@ def test_choice_files_as_people_save_them(name, saved, tmp_path):
         (CSV + "Pick, please,1,2,3,4,A\n", "line 3 has 7 cells"),
         (CSV + "Third?,1,2,3,4,E\n", "line 3 has the answer 'E'"),
         (CSV + "Third?,1,2,3,4,2\n", "line 3 has the answer '2'"),
-        ("id,question,A,B,C,answer\n" + CSV, "line 1 starts with the column 'id'"),
+        ("text,A,B,C,D,answer\n" + CSV, "line 1 must name the columns"),
         (CSV + '"Third?,1,2,3,4,A\n', "not CSV"),
     ],
 )
