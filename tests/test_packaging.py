@@ -45,9 +45,13 @@ def test_an_install_runs_tune(route, sources, checkpoints, tmp_path):
     python = tmp_path / "env/bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    packaged = run(
+        "git", "ls-files", "conf", "tuner", "runtime", "kernels", "dashboards", cwd=sources
+    ).split()
     shutil.rmtree(sources)
     # The dependencies are borrowed. A path in a .pth file does not bring that folder's editable installs.
     (site,) = (tmp_path / "env/lib").glob("*/site-packages")
+    assert [name for name in packaged if not (site / "servetune" / name).is_file()] == []
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     options = {
         "cwd": tmp_path,
