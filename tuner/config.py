@@ -252,6 +252,12 @@ def _expectations(section: type[BaseModel]) -> dict[str, Any]:
 EXPECTED: dict[str, str] = flatten(_expectations(Config))
 
 
+def first_problem(error: ValidationError) -> str:
+    """Where a stored file departs from its format, and how."""
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg']}"
+
+
 def suggestion(typed: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(typed, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -8,7 +8,6 @@ from typing import Any
 
 from servetune.dashboards.terminal import summary
 from servetune.runtime.errors import BadInput
-from servetune.runtime.request import EAGER
 from servetune.tuner import auto, run_folder
 from servetune.tuner.acceptance import breakdown
 from servetune.tuner.backends.base import Loaded
@@ -43,7 +42,7 @@ class Judged:
     @property
     def unproven_sizes(self) -> set[int]:
         """Graphs that ran, and that either failed or ran too little to tell."""
-        return set(self.measurement.steps.replays_by_size) - self.proven_sizes - {EAGER}
+        return set(self.measurement.steps.replays_by_size) - self.proven_sizes
 
     def enforce(self) -> None:
         if self.failed:

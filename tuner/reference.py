@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from servetune.runtime.errors import BadInput
 from servetune.runtime.request import Round
-from servetune.tuner.config import Config, Frozen
+from servetune.tuner.config import Config, Frozen, first_problem
 from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Measurement
 from servetune.tuner.workloads import digest
@@ -85,9 +85,7 @@ class Reference(Frozen):
         try:
             reference = cls.model_validate_json(read_text(file, "gates.reference"))
         except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"])) or "the file"
-            cause = f"is not a reference of format 1 ({where}: {problem['msg']})"
+            cause = f"is not a reference of format 1 ({first_problem(error)})"
         else:
             if reference.fault == "none" and reference.passed:
                 return reference

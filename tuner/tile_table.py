@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile, objection
 from servetune.runtime.errors import BadInput
-from servetune.tuner.config import Frozen
+from servetune.tuner.config import Frozen, first_problem
 from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Environment, Tiles
 
@@ -39,9 +39,7 @@ class TileTable(Frozen):
         try:
             table = cls.model_validate_json(read_text(path, "gemm.tiles"), strict=True)
         except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"])) or "the file"
-            cause = f"is not a tile table of format 1 ({where}: {problem['msg']})"
+            cause = f"is not a tile table of format 1 ({first_problem(error)})"
         else:
             shapes = [entry.shape for entry in table.entries]
             if len(set(shapes)) == len(shapes) and all(shape == shape.bucket() for shape in shapes):

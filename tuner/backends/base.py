@@ -1,11 +1,7 @@
-"""What a search needs from the thing that it measures."""
+"""What a backend reports, besides measurements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
-
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile
-from servetune.tuner.trial import Failure, Measurement, Tiles, Trial
 
 Progress = Callable[[float], object]
 
@@ -25,14 +21,3 @@ class Replay:
 
     milliseconds: dict[int, dict[str, float]]
     relative_error: dict[int, dict[str, float]]
-
-
-class Backend(Protocol):
-    def measure(self, trial: Trial, progress: Progress) -> Measurement | Failure: ...
-
-
-class TileTimer(Protocol):
-    def compile_tiles(self, tiles: Tiles) -> None: ...
-
-    def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
-        """Microseconds, for a tile whose result is right."""

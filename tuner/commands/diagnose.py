@@ -108,8 +108,7 @@ class _Diagnosis:
             bad = failing.broken_sizes or failing.unproven_sizes
             if not bad:
                 break
-            doubtful = failing.unproven_sizes | bad
-            kept = [size for size in sizes if size > max(bad) or (size in failing.proven_sizes - doubtful)]
+            kept = [size for size in sizes if size > max(bad) or size in failing.proven_sizes]
             sizes = tuple(kept if max(kept, default=0) > max(bad) else kept + sizes_above(max(bad), 1))
             changes = {"graphs.batch_sizes": list(sizes), "graphs.padding": True}
             if self.clears(variant := Variant("graph size", "graphs.batch_sizes", changes)):
@@ -150,7 +149,7 @@ def _settings(config: Config) -> Iterator[Variant]:
     yield Variant(
         "draft KV path", "draft.kv", {"draft.kv": "unified" if config.draft.kv == "separate" else "separate"}
     )
-    is_warm = config.workload.warm_up >= config.workload.concurrency > 0
+    is_warm = config.workload.warm_up >= config.workload.concurrency
     warm_up = 0 if is_warm else config.workload.requests
     yield Variant("cold or warm", "workload.warm_up", {"workload.warm_up": warm_up})
 
