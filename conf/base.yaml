@@ -32,6 +32,7 @@ context:
 engine:
   max_batch: 64
   prefill_chunk: 2048
+  prefill_graphs: auto
 
 kv:
   dtype: auto
@@ -46,7 +47,7 @@ graphs:
 gemm:
   backend: auto
   activations: bf16
-  tiles: null
+  tiles: shipped
 
 workload:
   name: auto
@@ -85,6 +86,11 @@ search:
   confirm_repeats: auto
   timeout_s: null
 
+compare:
+  key: null
+  values: []
+  repeats: 5
+
 diagnose:
   other_head: null
 
@@ -116,15 +122,16 @@ ui:
   port: 5000
 
 bench:
-  rows: [1, 4, 16]
-  # [N, K, count] of the 240 GEMMs in one decode step of MiniMax-M3 at TP1.
-  shapes:
-    - [9216, 6144, 60]  # qkv
-    - [6144, 8192, 60]  # o
-    - [24576, 6144, 3]  # dense gate and up
-    - [6144, 12288, 3]  # dense down
-    - [6144, 6144, 57]  # shared expert's gate and up
-    - [6144, 3072, 57]  # shared expert's down
+  rows: [1, 4, 16, 32, 64, 128, 256]
+  shapes: auto
+  quantizations: auto
+  batches: [1, 16, 64]
+  decode_prompt: 256
+  decode_outputs: [16, 272]
+  mixed_requests: 128
+  mixed_concurrency: 64
+  mixed_prompt: 1024
+  mixed_output: 256
 
 # servetune names and fills the run's folder itself.
 hydra:

@@ -1,15 +1,15 @@
 """The closing summary of a run, from its result.json."""
 
+import json
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-Result = Mapping[str, Any]
+from servetune.dashboards.benchmarks import bench_engine, bench_gemm
+from servetune.dashboards.parts import Result, figure, new_table
 
 _METRICS = {
     "output_tok_s": "output tokens/s",
@@ -47,15 +47,6 @@ def _rerun_command(config: Result) -> str:
     return f"servetune measure --config-dir {shlex.quote(config['out'])} --config-name best"
 
 
-def _table(*headers: str) -> Table:
-    columns = (Column(header, justify="right", overflow="fold") for header in headers[1:])
-    return Table(headers[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False)
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{3 if value < 10 else 1}f}"
-
-
 def _graphs(graphs: Result, draft_length: int = 0) -> str:
     drafts = f"; draft length {draft_length}" if draft_length else ""
     return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}{drafts}"
@@ -85,7 +76,8 @@ def _what_ran(result: Result) -> Iterator[RenderableType]:
     steps, gemm = result["steps"], result["gemm"]
     decode, replays = (sum(steps[key].values()) for key in ("decode_by_batch", "replays_by_size"))
     yield (
-        f"Steps: {decode} decode ({decode - replays} without a graph), {steps['prefill']} with prefill; "
+        f"Steps: {decode} decode ({decode - replays} without a graph), {steps['prefill']} with prefill "
+        f"({steps['prefill'] - steps['prefill_replays']} without a graph); "
         f"{steps['preemptions']} preemptions."
     )
     kv, metrics = result["kv"], result["metrics"]
@@ -99,9 +91,13 @@ def _what_ran(result: Result) -> Iterator[RenderableType]:
         yield f"Handoff: {metrics['transfer_bytes'] / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
     if gemm["in_graphs"] == "none":
         yield f"GEMM: gemm.backend={result['config']['gemm']['backend']} has no effect without MXFP8 layers."
-        return
+    else:
+        yield from _gemm_use(gemm)
+
+
+def _gemm_use(gemm: Result) -> Iterator[str]:
     fallback = f" (fallback: {gemm['fallback']})" if gemm["fallback"] else ""
-    yield f"GEMM: {gemm['in_graphs']} in decode graphs, {gemm['eager']} in eager steps{fallback}."
+    yield f"GEMM: {gemm['in_graphs']} in decode graphs, {gemm['eager']} in other steps{fallback}."
     if untuned := gemm["default_shapes"]:
         rows = ", ".join(map(str, sorted({shape["m"] for shape in untuned})))
         tuned = len(gemm["tuned_shapes"])
@@ -109,10 +105,10 @@ def _what_ran(result: Result) -> Iterator[RenderableType]:
 
 
 def _metrics_table(result: Result) -> Table:
-    table = _table("metric", "value")
+    table = new_table("metric", "value")
     for key, label in _METRICS.items():
         if key in result["metrics"]:
-            table.add_row(label, _figure(result["metrics"][key]))
+            table.add_row(label, figure(result["metrics"][key]))
     return table
 
 
@@ -127,20 +123,20 @@ def _acceptance(result: Result) -> Iterator[RenderableType]:
     parts |= {
         name if name == "eager" else f"graph {name}": p for name, p in acceptance["by_graph_size"].items()
     }
-    table = _table("acceptance", "length", "95% interval", "rounds")
+    table = new_table("acceptance", "length", "95% interval", "rounds")
     for name, part in parts.items():
         if part:
-            interval = " to ".join(map(_figure, part["length_interval"] or [None]))
-            table.add_row(name, _figure(part["length"]), interval, str(part["rounds"]))
+            interval = " to ".join(map(figure, part["length_interval"] or [None]))
+            table.add_row(name, figure(part["length"]), interval, str(part["rounds"]))
     yield table
     yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in acceptance['by_position'])}."
 
 
 def _gates(result: Result) -> Iterator[RenderableType]:
     if result["gates"]:
-        table = _table("gate", "value", "limit", "reference", "")
+        table = new_table("gate", "value", "limit", "reference", "")
         for gate in result["gates"]:
-            figures = (_figure(gate[key]) for key in ("value", "limit", "reference"))
+            figures = (figure(gate[key]) for key in ("value", "limit", "reference"))
             passed = "passed" if gate["conclusive"] else "too few rounds to tell"
             table.add_row(gate["name"], *figures, passed if gate["passed"] else Text("FAILED", "bold red"))
         yield table
@@ -159,11 +155,11 @@ def _measure(result: Result) -> Iterator[RenderableType]:
 
 def _contest(confirmation: Result) -> Iterator[RenderableType]:
     default, tuned, gain = (confirmation[key] for key in ("default", "tuned", "gain"))
-    table = _table("metric", "default", "tuned", "change")
+    table = new_table("metric", "default", "tuned", "change")
     for key in filter(default["metrics"].__contains__, _METRICS):
         before, after = default["metrics"][key], tuned["metrics"][key]
         change = f"{after / before - 1:+.1%}" if before and after else "-"
-        table.add_row(_METRICS[key], _figure(before), _figure(after), change)
+        table.add_row(_METRICS[key], figure(before), figure(after), change)
     table.add_row("shapes with tuned tiles", str(default["tuned_shapes"]), str(tuned["tuned_shapes"]), "")
     yield table
     yield f"Default graphs: {_graphs(default['graphs'], default['draft_length'])}."
@@ -195,9 +191,9 @@ def _tune(result: Result) -> Iterator[RenderableType]:
 
 def _diagnose(result: Result) -> Iterator[RenderableType]:
     yield from _heading(result)
-    table = _table("variable", "change", "length", "control", "drop")
+    table = new_table("variable", "change", "length", "control", "drop")
     for tried in result["experiments"]:
-        lengths = (_figure(tried.get(key)) for key in ("acceptance_length", "control_length"))
+        lengths = (figure(tried.get(key)) for key in ("acceptance_length", "control_length"))
         outcome = "run failed" if "failure" in tried else "gone" if tried["drop_gone"] else "there"
         variable = "remedy, again" if tried["stage"] == "remedy" else tried["variable"]
         table.add_row(
@@ -220,7 +216,7 @@ def _train_draft(result: Result) -> Iterator[RenderableType]:
         f"EAGLE3 for {result['config']['model']['path']}, on {result['environment']['device']}", "bold"
     )
     yield f"Trained on {metrics['answers']:,} answers of {metrics['answer_tokens']:,} tokens in all."
-    table = _table("KV heads", "parameters", "steps", "top-1 on the training data, by draft step")
+    table = new_table("KV heads", "parameters", "steps", "top-1 on the training data, by draft step")
     for head in result["heads"]:
         shares = ", ".join(f"{share:.1%}" for share in head["training_top1_by_step"])
         table.add_row(str(head["kv_heads"]), f"{head['parameters']:,}", str(head["steps"]), shares)
@@ -230,18 +226,34 @@ def _train_draft(result: Result) -> Iterator[RenderableType]:
         yield f"Measure: servetune measure {shlex.join(paths)}"
 
 
-def _bench_gemm(result: Result) -> Iterator[RenderableType]:
-    config, replays = result["config"], result["replay_ms"]
-    count = sum(count for _, _, count in config["bench"]["shapes"])
-    yield Text(f"Milliseconds for {count} MXFP8 GEMMs in one graph, on random operands", "bold")
-    yield f"{result['environment']['device']}; {config['gemm']['activations']} activations"
-    table = _table("M", *next(iter(replays.values())), "speed-up")
-    for rows, times in replays.items():
-        table.add_row(rows, *map(_figure, times.values()), f"{times['cublas_bf16'] / times['tuned']:.2f}x")
-    yield table
-    worst = max(errors["tuned"] for errors in result["relative_error"].values())
-    yield f"The speed-up is tuned against cublas_bf16. Tuned is within {worst:.1e} of the float64 product."
-    yield "The floor is modelled: the weights' bytes at the measured copy bandwidth."
+def _compare(result: Result) -> Iterator[RenderableType]:
+    first, *others = result["sides"]
+    yield from _heading(result)
+    for side in others:
+        table = new_table("metric", first["name"], side["name"], "change", "95% interval")
+        for key, label in _METRICS.items():
+            if key in first["metrics"] or key in side["metrics"]:
+                change = side["change"].get(key)
+                shown = (
+                    [f"{change['mean']:+.1%}", f"{change['low']:+.1%} to {change['high']:+.1%}"]
+                    if change
+                    else []
+                )
+                table.add_row(label, *(figure(s["metrics"].get(key)) for s in (first, side)), *shown)
+        yield table
+        for key, (before, after) in side["config_difference"].items():
+            yield Text(f"{key}: {json.dumps(before)} -> {json.dumps(after)}")
+        gain = side["change"]["output_tok_s"]
+        verdict = (
+            "is faster than" if gain["low"] > 0 else "is slower than" if gain["high"] < 0 else "is level with"
+        )
+        yield Text(
+            f"{side['name']} {verdict} {first['name']} ({len(side['repeats'])} interleaved repeats).", "bold"
+        )
+    yield from _gates(result)
+    for side in result["sides"]:
+        if (gemm := side["gemm"])["in_graphs"] != "none":
+            yield Text(f"{side['name']}: {' '.join(_gemm_use(gemm))}")
 
 
 _BODIES = {
@@ -249,5 +261,7 @@ _BODIES = {
     "tune": _tune,
     "diagnose": _diagnose,
     "train-draft": _train_draft,
-    "bench gemm": _bench_gemm,
+    "compare": _compare,
+    "bench gemm": bench_gemm,
+    "bench engine": bench_engine,
 }

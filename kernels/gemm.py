@@ -6,24 +6,18 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import torch
 import triton
 
 from servetune.kernels import gemm_designs, mxfp8
-from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile
+from servetune.kernels.gemm_tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Shape, Tile
+from servetune.kernels.hopper import gemm as hopper_gemm
+from servetune.kernels.launch import arrival_counters, chaining
 from servetune.kernels.mxfp8 import Mxfp8
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_SHARED_COUNTERS = 1 << 14
-
-
-def describe_gpu(device: torch.device) -> Gpu:
-    found: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks the opt-in limit
-    capability = 10 * found.major + found.minor
-    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 def gemm_reference(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> torch.Tensor:
@@ -48,13 +42,13 @@ def gemm_native(x: torch.Tensor, weight: Mxfp8, activations: Activations) -> tor
 
 
 def gemm_triton(x: torch.Tensor, weight: Mxfp8, activations: Activations, tile: Tile) -> torch.Tensor:
-    """Calls with split-K share their arrival counters, so one device runs them on one stream at a time."""
+    """Calls that split K share their arrival counters, so one device runs them on one stream at a time."""
     if x.shape[1] != weight.shape[1]:
         raise ValueError(f"x has K={x.shape[1]} and the weight has K={weight.shape[1]}")
-    if tile.design == "diagonal" and activations != "mxfp8":
-        raise ValueError("the diagonal design needs MXFP8 activations")
+    if tile.design in FP8_DESIGNS and activations != "mxfp8":
+        raise ValueError(f"the {tile.design} design needs MXFP8 activations")
     out = x.new_empty(len(x), weight.shape[0])
-    if tile.design == "diagonal":
+    if tile.design in FP8_DESIGNS:
         _launch(mxfp8.quantize_triton(x), weight, out, tile)
     else:
         _launch(mxfp8.round_trip_triton(x) if activations == "mxfp8" else x.contiguous(), weight, out, tile)
@@ -74,7 +68,7 @@ def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> Non
                 x.new_empty(1, shape.k, dtype=torch.float8_e4m3fn),
                 x.new_empty(1, shape.k // mxfp8.BLOCK, dtype=torch.uint8),
             )
-            _launch(row if tile.design == "diagonal" else x, row, x.new_empty(1, shape.n), tile, warmup=True)
+            _launch(row if tile.design in FP8_DESIGNS else x, row, x.new_empty(1, shape.n), tile, warmup=True)
 
 
 def _launch(
@@ -83,21 +77,23 @@ def _launch(
     shape = Shape(out.shape[0], out.shape[1], weight.shape[1])
     if shape.steps % tile.unroll:
         raise ValueError(f"unroll {tile.unroll} does not divide the {shape.steps} steps of K={shape.k}")
-    word = _WORD_DTYPES[shape.word]
+    if isinstance(x, torch.Tensor) and tile.design in HOPPER_DESIGNS:
+        hopper_gemm.launch(x, weight, out, tile, warmup)
+        return
+    word = torch.uint8 if tile.design == "scaled" else _WORD_DTYPES[shape.word]
+    options = chaining(out.device)
     operands: tuple[Any, ...]
     if isinstance(x, Mxfp8):
-        kernel = gemm_designs.diagonal
+        kernel = gemm_designs.scaled if tile.design == "scaled" else gemm_designs.diagonal
         operands = (x.elements, x.scales.view(word), weight.elements, weight.scales.view(word))
     else:
-        kernel = gemm_designs.widen
+        kernel, options = gemm_designs.widen, options | {"SKINNY": tile.design == "skinny"}
         operands = (x, weight.codes, weight.scales.view(word))
     rows, columns = tile.blocks(shape)
     partials = arrivals = None
     if tile.split_k > 1:
         partials = out.new_empty(shape.m, tile.split_k, shape.n, dtype=torch.float32)
-        arrivals = _shared_counters(out.device)
-        if rows * columns > _SHARED_COUNTERS:
-            arrivals = arrivals.new_zeros(rows * columns)
+        arrivals = arrival_counters(rows * columns, out.device)
     kernel.run(
         *(*operands, out, partials, arrivals, shape.m, shape.n, shape.k),
         *(shape.word, tile.block_m, tile.block_n, tile.unroll, tile.split_k),
@@ -105,11 +101,5 @@ def _launch(
         warmup=warmup,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **({} if isinstance(x, Mxfp8) else {"SKINNY": tile.design == "skinny"}),
+        **options,
     )
-
-
-@cache
-def _shared_counters(device: torch.device) -> torch.Tensor:
-    """Every launch leaves them at zero, which saves a launch to clear them."""
-    return torch.zeros(_SHARED_COUNTERS, dtype=torch.int32, device=device)

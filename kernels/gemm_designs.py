@@ -7,6 +7,7 @@ be pipelined. Rows past M or N re-read the last row, which keeps masks out of th
 import triton
 import triton.language as tl
 
+from servetune.kernels.launch import arrives_last, await_earlier_kernels
 from servetune.kernels.mxfp8 import decode_elements, decode_scales
 
 # Four E4M3 bytes and their bf16 scales in, four bf16 values out. prmt spreads each byte to 16 bits with
@@ -46,6 +47,7 @@ def widen(
     UNROLL: tl.constexpr,
     SPLIT: tl.constexpr,
     SKINNY: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """bf16 tensor cores, on weights that are widened and scaled in registers.
 
@@ -59,6 +61,7 @@ def widen(
     k = tl.arange(0, STEP)
     first, last = _share_of_k(K // STEP // UNROLL, SPLIT)
     total = tl.zeros((BLOCK_M, BLOCK_N) if SKINNY else (BLOCK_N, BLOCK_M), tl.float32)
+    await_earlier_kernels(CHAINED)
     for iteration in range(first, last):
         for offset in tl.static_range(UNROLL):
             step = iteration * UNROLL + offset
@@ -92,6 +95,7 @@ def diagonal(
     BLOCK_N: tl.constexpr,
     UNROLL: tl.constexpr,
     SPLIT: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """FP8 tensor cores on a block-diagonal x, so that each scale block sums into columns of its own."""
     STEP: tl.constexpr = 32 * WORD
@@ -103,6 +107,7 @@ def diagonal(
     on_diagonal = (k[:, None] // 32) == block[None, :]
     first, last = _share_of_k(K // STEP // UNROLL, SPLIT)
     total = tl.zeros((BLOCK_N, WORD * BLOCK_M), tl.float32)
+    await_earlier_kernels(CHAINED)
     for iteration in range(first, last):
         for offset in tl.static_range(UNROLL):
             step = iteration * UNROLL + offset
@@ -115,6 +120,42 @@ def diagonal(
             total += tl.dot(elements, inputs) * (scale * x_scale[None, :])
     summed = tl.sum(total.reshape(BLOCK_N, WORD, BLOCK_M), 1)
     _finish(summed, out, partials, arrivals, M, N, BLOCK_M, BLOCK_N, SPLIT)
+
+
+@triton.jit(do_not_specialize=["M"])
+def scaled(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    M: int,
+    N: int,
+    K: tl.constexpr,
+    WORD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SPLIT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Blackwell's tensor cores, which apply MXFP8 scales themselves. It takes the scales as bytes."""
+    STEP: tl.constexpr = 32 * WORD * UNROLL
+    m = tl.minimum(tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), M - 1).to(tl.int64)
+    n = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64)
+    first, last = _share_of_k(K // STEP, SPLIT)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    await_earlier_kernels(CHAINED)
+    for step in range(first, last):
+        k, block = step * STEP + tl.arange(0, STEP), step * (STEP // 32) + tl.arange(0, STEP // 32)
+        elements = tl.load(weight + n[:, None] * K + k[None, :])
+        inputs = tl.load(x + m[None, :] * K + k[:, None])
+        scale = tl.load(weight_scales + n[:, None] * (K // 32) + block[None, :])
+        x_scale = tl.load(x_scales + m[:, None] * (K // 32) + block[None, :])
+        total = tl.dot_scaled(elements, scale, "e4m3", inputs, x_scale, "e4m3", total)
+    _finish(total, out, partials, arrivals, M, N, BLOCK_M, BLOCK_N, SPLIT)
 
 
 @triton.jit
@@ -171,11 +212,8 @@ def _finish(
     else:
         parts = partials + m[None, :] * (SPLIT * N) + n[:, None]
         tl.store(parts + tl.program_id(2) * N, total, mask=inside)
-        tl.debug_barrier()  # one thread signals for all, so every thread's store must come first
-        counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLIT - 1:
+        if arrives_last(arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), SPLIT):
             summed = tl.load(parts, mask=inside, cache_modifier=".cg")
             for part in tl.static_range(1, SPLIT):
                 summed += tl.load(parts + part * N, mask=inside, cache_modifier=".cg")
             tl.store(out + offsets, summed, mask=inside)
-            tl.store(counter, 0)

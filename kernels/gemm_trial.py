@@ -49,11 +49,16 @@ class GemmTrial:
         self._weights *= math.ceil(24 / copies)  # spreads the cost of launching the graph itself
 
     def microseconds(self, tile: Tile, repeats: int = 5) -> float:
-        """Raises WrongResult rather than time a tile that disagrees with the reference."""
-        checked_error(gemm_triton(self._x, self._weights[0], self._activations, tile), self._reference)
+        """Raises WrongResult rather than time a tile that disagrees with the reference, or with itself."""
+        alone = gemm_triton(self._x, self._weights[0], self._activations, tile)
+        checked_error(alone, self._reference)
+        outputs: list[torch.Tensor] = []
 
         def launch_all() -> None:
-            for weight in self._weights:
-                gemm_triton(self._x, weight, self._activations, tile)
+            outputs[:] = [gemm_triton(self._x, weight, self._activations, tile) for weight in self._weights]
 
-        return 1e3 * device_ms(capture(launch_all).replay, repeats) / len(self._weights)
+        milliseconds = device_ms(capture(launch_all).replay, repeats)
+        # Launches overlap in a graph, so a race may show only there.
+        if not (torch.stack(outputs) == alone).all():
+            raise WrongResult("its result in a graph differs from its result alone")
+        return 1e3 * milliseconds / len(self._weights)

@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from servetune.kernels.launch import await_earlier_kernels, chaining
+
 BLOCK = 32
 _NAN_SCALE = 255
 _BLOCKS_PER_PROGRAM = 64
@@ -116,7 +118,8 @@ def round_trip_triton(x: torch.Tensor) -> torch.Tensor:
 
 
 def _over_blocks(kernel: triton.JITFunction, blocks: int, *tensors: torch.Tensor) -> None:
-    kernel[(triton.cdiv(blocks, _BLOCKS_PER_PROGRAM),)](*tensors, blocks, _BLOCKS_PER_PROGRAM)
+    grid = (triton.cdiv(blocks, _BLOCKS_PER_PROGRAM),)
+    kernel[grid](*tensors, blocks, _BLOCKS_PER_PROGRAM, **chaining(tensors[0].device))
 
 
 @triton.jit
@@ -158,16 +161,33 @@ def _encode(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _blocks_of_program(blocks: int, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def rounded_if(WANTED: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """`round_trip` for a kernel that is about to store `x`, whose last dimension starts at a block."""
+    if WANTED:
+        codes, scales = _encode(x.reshape(x.numel // 32, 32))
+        x = (decode_elements(codes) * decode_scales(scales)[:, None]).reshape(x.shape).to(x.dtype)
+    return x
+
+
+@triton.jit
+def _blocks_of_program(
+    blocks: int, COUNT: tl.constexpr, CHAINED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    await_earlier_kernels(CHAINED)
     block = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
     return block, block[:, None] * 32 + tl.arange(0, 32)[None, :], block < blocks
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _quantize_kernel(
-    x: tl.tensor, codes_out: tl.tensor, scales_out: tl.tensor, blocks: int, COUNT: tl.constexpr
+    x: tl.tensor,
+    codes_out: tl.tensor,
+    scales_out: tl.tensor,
+    blocks: int,
+    COUNT: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    block, offsets, live = _blocks_of_program(blocks, COUNT)
+    block, offsets, live = _blocks_of_program(blocks, COUNT, CHAINED)
     codes, scales = _encode(tl.load(x + offsets, mask=live[:, None], other=0.0))
     tl.store(codes_out + offsets, codes.to(tl.uint8), mask=live[:, None])
     tl.store(scales_out + block, scales.to(tl.uint8), mask=live)
@@ -175,16 +195,23 @@ def _quantize_kernel(
 
 @triton.jit(do_not_specialize=["blocks"])
 def _widen_kernel(
-    codes: tl.tensor, scales: tl.tensor, out: tl.tensor, blocks: int, COUNT: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    blocks: int,
+    COUNT: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    block, offsets, live = _blocks_of_program(blocks, COUNT)
+    block, offsets, live = _blocks_of_program(blocks, COUNT, CHAINED)
     elements = decode_elements(tl.load(codes + offsets, mask=live[:, None], other=0))
     scale = decode_scales(tl.load(scales + block, mask=live, other=0))
     tl.store(out + offsets, elements * scale[:, None], mask=live[:, None])
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def _round_trip_kernel(x: tl.tensor, out: tl.tensor, blocks: int, COUNT: tl.constexpr) -> None:
-    _, offsets, live = _blocks_of_program(blocks, COUNT)
-    codes, scales = _encode(tl.load(x + offsets, mask=live[:, None], other=0.0))
-    tl.store(out + offsets, decode_elements(codes) * decode_scales(scales)[:, None], mask=live[:, None])
+def _round_trip_kernel(
+    x: tl.tensor, out: tl.tensor, blocks: int, COUNT: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    _, offsets, live = _blocks_of_program(blocks, COUNT, CHAINED)
+    values = tl.load(x + offsets, mask=live[:, None], other=0.0)
+    tl.store(out + offsets, rounded_if(True, values), mask=live[:, None])

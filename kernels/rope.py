@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from servetune.kernels.launch import await_earlier_kernels, chaining
 from servetune.kernels.mxfp8 import encode_elements
 from servetune.kernels.norm import rms_norm_reference
 
@@ -71,6 +72,7 @@ def rope_and_store_triton(
         HALF=dim // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         num_warps=1 if group <= 4 else 4,
+        **chaining(qkv.device),
     )
     return queries
 
@@ -94,49 +96,62 @@ def _rope_and_store_kernel(
     PADDED_GROUP: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """A program takes one token's KV head, and the query heads of its group."""
     DIM: tl.constexpr = 2 * HALF
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channel = tl.arange(0, PADDED_HALF)[None, :]
     live = channel < HALF
-    cos = tl.load(cos_table + token * HALF + channel, mask=live)
-    sin = tl.load(sin_table + token * HALF + channel, mask=live)
-    source = qkv + token * (KV_HEADS * (GROUP + 2) * DIM) + channel
+    member = tl.arange(0, PADDED_GROUP)[:, None]
+    in_group, query_heads = live & (member < GROUP), (kv_head * GROUP + member) * DIM + channel
+    source = qkv + token * (KV_HEADS * (GROUP + 2) * DIM)
+    key_head = source + (KV_HEADS * GROUP + kv_head) * DIM + channel
+
+    # Every load comes before the first store, so that all of them are in flight together.
+    await_earlier_kernels(CHAINED)
     page_start = tl.load(pages + token).to(tl.int64) * PAGE_STRIDE
     place = page_start + (tl.load(page_offsets + token) * KV_HEADS + kv_head) * DIM + channel
-
-    member = tl.arange(0, PADDED_GROUP)[:, None]
-    head = (kv_head * GROUP + member) * DIM
-    target = queries + token * (KV_HEADS * GROUP * DIM) + head + channel
-    _rotate(source + head, target, live & (member < GROUP), channel, cos, sin, query_gain, eps, HALF)
-    key = source + (KV_HEADS * GROUP + kv_head) * DIM
-    _rotate(key, keys + place, live, channel, cos, sin, key_gain, eps, HALF)
-    for half in tl.static_range(2):
-        value = tl.load(key + KV_HEADS * DIM + half * HALF, mask=live)
-        _store(values + place + half * HALF, value.to(tl.float32), live)
+    cos = tl.load(cos_table + token * HALF + channel, mask=live)
+    sin = tl.load(sin_table + token * HALF + channel, mask=live)
+    query = _load_halves(source + query_heads, in_group, HALF)
+    key = _load_halves(key_head, live, HALF)
+    value = _load_halves(key_head + KV_HEADS * DIM, live, HALF)
+    if query_gain is not None:
+        query_gains = _load_halves(query_gain + channel, live, HALF)
+        key_gains = _load_halves(key_gain + channel, live, HALF)
+        query, key = _normed(query, query_gains, eps, DIM), _normed(key, key_gains, eps, DIM)
+    target = queries + token * (KV_HEADS * GROUP * DIM) + query_heads
+    _store_halves(target, _rotated(query, cos, sin), in_group, HALF)
+    _store_halves(keys + place, _rotated(key, cos, sin), live, HALF)
+    _store_halves(values + place, value, live, HALF)
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor,
-    target: tl.tensor,
-    live: tl.tensor,
-    channel: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    HALF: tl.constexpr,
-) -> None:
-    low = tl.load(source, mask=live, other=0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask=live, other=0.0).to(tl.float32)
-    if gain is not None:
-        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low *= inverse_rms * tl.load(gain + channel, mask=channel < HALF).to(tl.float32)
-        high *= inverse_rms * tl.load(gain + HALF + channel, mask=channel < HALF).to(tl.float32)
-    _store(target, low * cos - high * sin, live)
-    _store(target + HALF, high * cos + low * sin, live)
+def _load_halves(source: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low, high = tl.load(source, mask=live, other=0.0), tl.load(source + HALF, mask=live, other=0.0)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit
+def _normed(
+    halves: tl.tensor, gains: tl.tensor, eps: float, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    low, high = halves
+    inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+    return low * (inverse_rms * gains[0]), high * (inverse_rms * gains[1])
+
+
+@triton.jit
+def _rotated(halves: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    low, high = halves
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, halves: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> None:
+    _store(target, halves[0], live)
+    _store(target + HALF, halves[1], live)
 
 
 @triton.jit

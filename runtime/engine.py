@@ -15,6 +15,7 @@ from servetune.runtime.graphs import DecodeGraphs
 from servetune.runtime.kv import KVCache
 from servetune.runtime.linear import GemmRoutes, TritonGemm
 from servetune.runtime.models.base import Model, mxfp8_shapes
+from servetune.runtime.prefill_graphs import PrefillGraphs
 from servetune.runtime.request import EAGER, Request
 from servetune.runtime.sampling import Sampling
 from servetune.runtime.scheduler import Plan, Scheduler, reach
@@ -30,6 +31,7 @@ class EngineSettings:
     padding: bool
     sampling: Sampling = field(default_factory=Sampling)
     draft_length: int = 0
+    prefill_graphs: tuple[int, ...] = ()  # token counts
 
 
 @dataclass
@@ -37,6 +39,7 @@ class StepCounts:
     decode_by_batch: Counter[int] = field(default_factory=Counter)  # by live rows
     replays_by_size: Counter[int] = field(default_factory=Counter)
     prefill: int = 0  # steps with a prompt chunk, decoding rows beside it or not
+    prefill_replays: int = 0
     preemptions: int = 0
 
 
@@ -74,13 +77,14 @@ class Engine:
         self._installers: dict[Request, Callable[[int], None]] = {}
         drafts, sampled = settings.draft_length, settings.sampling.temperature > 0
         self.scheduler = Scheduler(kv.pools, settings.max_batch, settings.prefill_chunk, drafts)
-        self.table = SlotTable(
-            settings.max_batch, reach(settings.context, drafts), kv.pools, sampled, self.device
-        )
+        # A prefill graph's unused tokens lie in one row, which may be longer than any request.
+        positions = max((reach(settings.context, drafts), *settings.prefill_graphs))
+        self.table = SlotTable(settings.max_batch, positions, kv.pools, sampled, self.device)
         self._program = StepProgram(model, kv, self.table, settings.sampling, drafter, drafts)
         if self.device.type == "cuda":
             self._warm_up(model)
         self.graphs = self._capture(self._program)
+        self.prefill_graphs = PrefillGraphs(self._program, gemms.eager, settings.prefill_graphs)
 
     @property
     def idle(self) -> bool:
@@ -119,7 +123,7 @@ class Engine:
         for slot, request in plan.admitted:
             if install := self._installers.pop(request, None):
                 install(slot)
-        slots = [row.slot for row in plan.rows]
+        slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
         if all(row.decoding for row in plan.rows):
             self.counts.decode_by_batch[len(slots)] += 1
             if size := self.graphs.size_for(len(slots)):
@@ -127,7 +131,10 @@ class Engine:
                 return _Launched(plan, self.graphs.replay(slots, size), size)
         else:
             self.counts.prefill += 1
-        return _Launched(plan, self.run_eagerly(slots, [row.query_length for row in plan.rows]), EAGER)
+            if size := self.prefill_graphs.size_for(query_lengths):
+                self.counts.prefill_replays += 1
+                return _Launched(plan, self.prefill_graphs.replay(slots, query_lengths, size), EAGER)
+        return _Launched(plan, self.run_eagerly(slots, query_lengths), EAGER)
 
     def _warm_up(self, model: Model) -> None:
         """Compiles every kernel that serving can reach, so that no request waits for the compiler."""
@@ -146,3 +153,5 @@ class Engine:
             whole, rest = divmod(count, settings.context)
             query_lengths = [settings.context] * whole + [rest] * (rest > 0)
             self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths)
+        # Attention takes another kernel when there are rows enough to fill the GPU.
+        self.run_eagerly([self.table.padding_slot] * settings.max_batch, [1] * settings.max_batch)

@@ -6,8 +6,10 @@ from typing import Literal
 
 import torch
 
-from servetune.kernels.gemm import describe_gpu, gemm_dense, gemm_native, gemm_triton
-from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile, default_tile
+from servetune.kernels.gemm import gemm_dense, gemm_native, gemm_triton
+from servetune.kernels.gemm_rules import default_tile
+from servetune.kernels.gemm_tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
+from servetune.kernels.launch import describe_gpu
 from servetune.kernels.mxfp8 import Mxfp8, widen
 
 Backend = Literal["auto", "native", "triton"]
@@ -17,8 +19,8 @@ Backend = Literal["auto", "native", "triton"]
 class NativeGemm:
     activations: Activations
 
-    def __call__(self, x: torch.Tensor, weight: Mxfp8) -> torch.Tensor:
-        return gemm_native(x, weight, self.activations)
+    def __call__(self, x: torch.Tensor, weight: Mxfp8, rounded: bool = False) -> torch.Tensor:
+        return gemm_native(x, weight, "bf16" if rounded else self.activations)
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class TritonGemm:
     def tile(self, shape: Shape) -> Tile:
         return self.tiles.get(shape.bucket()) or default_tile(shape, self.gpu)
 
-    def __call__(self, x: torch.Tensor, weight: Mxfp8) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, weight: Mxfp8, rounded: bool = False) -> torch.Tensor:
         bucket = Shape(len(x), *weight.shape).bucket()
         if bucket not in self.launched:
             self.launched[bucket] = self.tile(bucket)
-        return gemm_triton(x, weight, self.activations, self.launched[bucket])
+        tile = self.launched[bucket]
+        ready = rounded and tile.design not in FP8_DESIGNS
+        return gemm_triton(x, weight, "bf16" if ready else self.activations, tile)
 
 
 Gemm = NativeGemm | TritonGemm
@@ -79,9 +83,14 @@ class Linear:
     weights: tuple[torch.Tensor | Mxfp8, ...]
     bias: torch.Tensor | None = None
 
-    def __call__(self, x: torch.Tensor, gemm: Gemm) -> torch.Tensor:
+    def takes_mxfp8(self, gemm: Gemm) -> bool:
+        """If so, the op that makes the input can round it, which saves a kernel."""
+        return gemm.activations == "mxfp8" and all(isinstance(weight, Mxfp8) for weight in self.weights)
+
+    def __call__(self, x: torch.Tensor, gemm: Gemm, rounded: bool = False) -> torch.Tensor:
         parts = [
-            gemm(x, weight) if isinstance(weight, Mxfp8) else gemm_dense(x, weight) for weight in self.weights
+            gemm(x, weight, rounded) if isinstance(weight, Mxfp8) else gemm_dense(x, weight)
+            for weight in self.weights
         ]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return out if self.bias is None else out.add_(self.bias)

@@ -19,6 +19,7 @@ BUNDLED_HEADS_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BY_DEVICE: dict[str, dict[str, Any]] = {
     "cpu": {
         "model.dtype": "float32",
+        "engine.prefill_graphs": [],
         "workload.requests": 8,
         "workload.concurrency": 6,
         "workload.max_tokens": 32,
@@ -28,6 +29,7 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
     },
     "cuda": {
         "model.dtype": "bfloat16",
+        "engine.prefill_graphs": [32, *range(64, 513, 64)],
         "workload.requests": 200,
         "workload.concurrency": 32,
         "workload.max_tokens": 512,
@@ -65,7 +67,7 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
     unnamed = "file" if get("workload.path") else "synthetic" if get("model.random_weights") else "gsm8k"
     fill("workload.name", unnamed)
     fill("model.dtype", _BY_DEVICE[device]["model.dtype"])
-    max_batch = get("engine.max_batch")
+    max_batch, quantization = get("engine.max_batch"), get("model.quantization")
     has_bundled_head = get("model.path") == BUNDLED_HEADS_TARGET and not get("model.random_weights")
     automatic = _BY_DEVICE[device] | {
         "device": device,
@@ -74,6 +76,8 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
         "kv.dtype": get("model.dtype"),
         "probes.logit_requests": 0 if get("gates.min_logit_agreement") is None else 32,
         "model.quantization": "mxfp8" if stored_mxfp8 else "none",
+        "bench.shapes": "minimax_m3_tp1" if get("model.path") == BUNDLED_HEADS_TARGET else "model",
+        "bench.quantizations": ["none", "mxfp8"] if quantization == "auto" else [quantization],
         # A bad max_batch is reported under its own name below.
         "graphs.batch_sizes": default_sizes(int(max_batch) if max_batch in range(1, MAX_BATCH + 1) else 1),
     }

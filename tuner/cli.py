@@ -16,11 +16,13 @@ DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 _COMMANDS = {
     "tune": "Search tiles, graph list and draft length; confirm the winner; write best.yaml",
     "measure": "Run one configuration; with -m, sweep over several",
+    "compare": "Measure values of one variable in turns, and report the differences",
     "diagnose": "Find the variable behind a drop in acceptance",
     "train-draft": "Train an EAGLE3 head for a target",
     "export-draft": "Write a bundled head as a full checkpoint",
     "kv-size": "KV bytes per token on each rank, by head count",
-    "bench gemm": "Time the MXFP8 GEMM beside cuBLAS (needs a GPU)",
+    "bench gemm": "Time the MXFP8 GEMM beside cuBLAS and Marlin (needs a GPU)",
+    "bench engine": "Time decode steps and a mixed workload",
     "ui": "Start the MLflow UI on loopback",
 }
 _COMMAND_LINES = "\n".join(f"  {name:<14}{text}" for name, text in _COMMANDS.items())
@@ -36,6 +38,7 @@ examples:
   servetune measure model.path=/models/mine workload.path=prompts.jsonl
   servetune measure -m arm=aggregated,disaggregated draft=mha,gqa
   servetune measure gates.reference=RUN_FOLDER
+  servetune compare compare.key=draft compare.values=[mha,gqa]
   servetune diagnose experiment=collapse
   servetune measure --config-dir RUN_FOLDER --config-name best
   servetune ui

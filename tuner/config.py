@@ -23,6 +23,10 @@ def _folder_or_hub_id(path: str) -> str:
     return str(folder) if (folder := absolute(Path(path))).is_dir() else path
 
 
+def _ascending(sizes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(set(sizes)))
+
+
 def _whole(low: int, high: int) -> Any:
     return Field(strict=True, ge=low, le=high, description=f"a whole number from {low} to {high}")
 
@@ -31,11 +35,12 @@ def _number(description: str, **bounds: Any) -> Any:
     return Field(strict=True, allow_inf_nan=False, description=description, **bounds)
 
 
+Quantization = Literal["none", "mxfp8"]
 Flag = Annotated[bool, Field(strict=True, description="true or false")]
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 BatchSizes = Annotated[
     tuple[Annotated[int, _whole(1, MAX_BATCH)], ...],
-    AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
+    AfterValidator(_ascending),
     Field(description=f"a list of whole numbers from 1 to {MAX_BATCH}, such as [1,2,4,8]"),
 ]
 _Dimension = Annotated[int, _whole(1, 1 << 20)]
@@ -51,7 +56,7 @@ class Frozen(BaseModel):
 class ModelConfig(Frozen):
     path: _FolderOrHubId = Field(description="a hub id or a folder")
     dtype: Literal["bfloat16", "float32"]
-    quantization: Literal["none", "mxfp8"]
+    quantization: Quantization
     random_weights: Flag
 
 
@@ -85,6 +90,9 @@ class ContextConfig(Frozen):
 class EngineConfig(Frozen):
     max_batch: int = _whole(1, MAX_BATCH)
     prefill_chunk: int = _whole(1, 1 << 16)
+    prefill_graphs: Annotated[tuple[Annotated[int, _whole(1, 1 << 14)], ...], AfterValidator(_ascending)] = (
+        Field(description=f"a list of token counts from 1 to {1 << 14}, such as [64,128]")
+    )
 
 
 class KVConfig(Frozen):
@@ -105,7 +113,9 @@ class GraphsConfig(Frozen):
 class GemmConfig(Frozen):
     backend: Literal["auto", "native", "triton"]
     activations: Activations
-    tiles: AbsolutePath | None = Field(description="the path of a tile table, or null")
+    tiles: Literal["shipped"] | AbsolutePath | None = Field(
+        union_mode="left_to_right", description="shipped, the path of a tile table, or null"
+    )
 
 
 class WorkloadConfig(Frozen):
@@ -187,11 +197,36 @@ class UiConfig(Frozen):
     port: int = _whole(1, 65535)
 
 
+_Scalar = bool | int | float | str | None
+
+
+class CompareConfig(Frozen):
+    key: str | None = Field(description="a key or a group, such as gemm.backend")
+    values: tuple[_Scalar | tuple[_Scalar, ...], ...] = Field(
+        max_length=16, description="a list of up to 16, such as [native,auto]"
+    )
+    repeats: int = _whole(2, 1000)
+
+
+_GemmShape = tuple[_Dimension, Annotated[_Dimension, Field(multiple_of=32)], _Dimension]
+
+
 class BenchConfig(Frozen):
     rows: BatchSizes = Field(min_length=1)
-    shapes: tuple[tuple[_Dimension, Annotated[_Dimension, Field(multiple_of=32)], _Dimension], ...] = Field(
-        min_length=1, description="a list of [N,K,count], with K divisible by 32"
+    shapes: (
+        Literal["minimax_m3_tp1", "minimax_m3_tp4", "model"]
+        | Annotated[tuple[_GemmShape, ...], Field(min_length=1)]
+    ) = Field(
+        description="minimax_m3_tp1, minimax_m3_tp4, model, or a list of [N,K,count], with K divisible by 32"
     )
+    quantizations: tuple[Quantization, ...] = Field(min_length=1, description="a list of none and mxfp8")
+    batches: BatchSizes = Field(min_length=1)
+    decode_prompt: int = _whole(1, 1 << 16)
+    decode_outputs: tuple[_Dimension, _Dimension] = Field(description="two token counts, such as [16,272]")
+    mixed_requests: int = _whole(1, 1 << 10)
+    mixed_concurrency: int = _whole(1, MAX_BATCH)
+    mixed_prompt: int = _whole(1, 1 << 16)
+    mixed_output: int = _whole(1, 1 << 16)
 
 
 class Config(Frozen):
@@ -213,6 +248,7 @@ class Config(Frozen):
     probes: ProbesConfig
     gates: GatesConfig
     search: SearchConfig
+    compare: CompareConfig
     diagnose: DiagnoseConfig
     train: TrainConfig
     kv_size: KVSizeConfig

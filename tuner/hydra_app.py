@@ -5,6 +5,7 @@ machinery one level down.
 """
 
 import argparse
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from servetune.runtime.errors import BadInput
@@ -115,28 +116,58 @@ class _Task:
     def _values(self, composed: DictConfig) -> dict[str, Any]:
         hydra = HydraConfig.get()
         with _explained():
-            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            values = _plain(composed, list(hydra.overrides.task))
         if hydra.mode == RunMode.MULTIRUN:
             say(f"Job {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
             values["out"] = hydra.runtime.output_dir
         elif values.get("out") is None:
             values["out"] = str(auto.new_run_folder(values.get("home"), self.command))
-        gemm = values.get("gemm")
-        if isinstance(gemm, dict) and isinstance(gemm.get("tiles"), str):
-            gemm["tiles"] = str(_folder_that_sets("gemm.tiles") / Path(gemm["tiles"]).expanduser())
         return values
 
 
-def _folder_that_sets(key: str) -> Path:
-    """The folder of the last config file that sets `key`; for the command line, the current folder."""
+def recompose(key: str, value: object, named_in: str) -> dict[str, Any]:
+    """The running job's config, with another value for a key or another option for a group.
+
+    A tile table is found relative to the config file that sets `named_in`.
+    """
     hydra = HydraConfig.get()
-    overrides = list(hydra.overrides.task)
+    overrides = [override for override in hydra.overrides.task if key_of(override) != key]
+    if key == "gemm.tiles":
+        value = _tile_table(value, named_in, overrides)
+    overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else json.dumps(value)}")
+    with _explained():
+        composed = _loader().load_configuration(hydra.job.config_name, overrides, RunMode.RUN)
+        with open_dict(composed):
+            del composed["hydra"]
+        return _plain(composed, overrides)
+
+
+def _plain(composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    if isinstance(gemm := values.get("gemm"), dict) and "tiles" in gemm:
+        gemm["tiles"] = _tile_table(gemm["tiles"], "gemm.tiles", overrides)
+    return values
+
+
+def _tile_table(value: object, key: str, overrides: list[str]) -> object:
+    if not isinstance(value, str) or value == "shipped":
+        return value
+    return str(absolute(_folder_that_sets(key, overrides) / Path(value).expanduser()))
+
+
+def _loader() -> ConfigLoaderImpl:
+    """For the running job, which a launcher may have sent to a process that has no Hydra of its own."""
+    search_path = ConfigSearchPathImpl()
+    for source in HydraConfig.get().runtime.config_sources:
+        search_path.append(source.provider, f"{source.schema}://{source.path}")
+    return ConfigLoaderImpl(search_path)
+
+
+def _folder_that_sets(key: str, overrides: list[str]) -> Path:
+    """The folder of the last config file that sets `key`; for the command line, the current folder."""
     if key in map(key_of, overrides):
         return Path()
-    search_path = ConfigSearchPathImpl()
-    for source in hydra.runtime.config_sources:
-        search_path.append(source.provider, f"{source.schema}://{source.path}")
-    loader = ConfigLoaderImpl(search_path)
+    hydra, loader = HydraConfig.get(), _loader()
     for default in reversed(
         loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults
     ):

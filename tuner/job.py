@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -13,10 +13,11 @@ from servetune.tuner import auto, run_folder
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config
-from servetune.tuner.console import say
+from servetune.tuner.console import progress_bar, say
+from servetune.tuner.exports.native import TILES_FILE
 from servetune.tuner.metrics import Metrics, derive
 from servetune.tuner.studies import StudyStore
-from servetune.tuner.tile_table import TileTable
+from servetune.tuner.tile_table import TileSource, TileTable
 from servetune.tuner.tracking import TrackedRun, tracked_run
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
 from servetune.tuner.worker.process import Worker
@@ -74,6 +75,27 @@ class Job:
                 child.log(metrics=derive(outcome))
         return outcome
 
+    def measure_in_turns(
+        self, sides: Sequence[tuple[str, Trial]], repeats: int, stage: str
+    ) -> list[list[Measurement]]:
+        """Each side's runs. Every other round goes backwards, so that drift favours none."""
+        runs: list[list[Measurement]] = [[] for _ in sides]
+        with progress_bar(" against ".join(name for name, _ in sides)) as progress:
+
+            def report(fraction: float) -> None:
+                progress((sum(map(len, runs)) + fraction) / (repeats * len(sides)))
+
+            for repeat in range(repeats):
+                for index in sorted(range(len(sides)), reverse=repeat % 2 == 1):
+                    name, trial = sides[index]
+                    outcome = self.run_trial(f"{stage} {repeat}: {name}", stage, trial, report)
+                    runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
+        return runs
+
+    def write_tiles(self, tiles: Tiles) -> Path:
+        table = TileTable.of(tiles, self.config.gemm.activations, self.environment)
+        return run_folder.write_json(self.config.out / TILES_FILE, table.model_dump(mode="json"))
+
     def save(self, metrics: Metrics, sections: Mapping[str, Any], files: list[Path]) -> dict[str, Any]:
         """Writes result.json, last of the run's files, and returns it as stored."""
         result = {
@@ -130,10 +152,10 @@ def open_job(
     with_model: bool = True,
 ) -> Iterator[Job]:
     """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
-    table = TileTable.read(path) if (path := auto.settle(given).gemm.tiles) else None
+    tile_source = TileSource(auto.settle(given).gemm)
     with warm_backend(given, with_model) as (backend, config, environment):
         loaded = prepare(backend, config)
-        tiles, notes = table.usable(config.gemm.activations, environment) if table else ((), [])
+        tiles, notes = tile_source.usable(loaded.mxfp8_weights, environment)
         if config.gemm.backend != given["gemm"]["backend"]:
             notes.append(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
         if config.fault != "none":

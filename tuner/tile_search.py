@@ -1,13 +1,14 @@
 """One study for each GEMM shape. They advance together, so that a round's tiles compile in parallel."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile, legal_tiles
+from servetune.kernels.gemm_rules import legal_tiles
+from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
 from servetune.tuner.console import progress_bar
 from servetune.tuner.job import Job
 from servetune.tuner.spaces.tiles import TileSpace
@@ -60,6 +61,26 @@ def search_tiles(job: Job, shapes: Sequence[Shape], gpu: Gpu, budget_share: floa
         return [found for search in searches if (found := search.conclude())]
 
 
+def fastest(
+    time: Callable[[Tile], float | Failure], shape: Shape, default: Tile, ranked: Sequence[Tile]
+) -> TunedShape | None:
+    """Times the leaders afresh, in turns with the default: the best of many noisy times flatters.
+
+    None if the default fails.
+    """
+    finalists = list(dict.fromkeys([default, *ranked[:_FINALISTS]]))
+    rounds = [{tile: time(tile) for tile in finalists} for _ in range(_FINAL_ROUNDS)]
+    times = {}
+    for tile in finalists:
+        passed = [us for timed in rounds if not isinstance(us := timed[tile], Failure)]
+        if len(passed) == _FINAL_ROUNDS:
+            times[tile] = statistics.median(passed)
+    if default not in times:
+        return None
+    best = min(times, key=lambda tile: times[tile] * (1 if tile == default else 1 + _NOISE))
+    return TunedShape(shape, best, times[best], times[default], len(ranked))
+
+
 class _ShapeSearch:
     def __init__(self, job: Job, shape: Shape, gpu: Gpu, tracked: TrackedRun) -> None:
         self._job, self.shape, self._tracked = job, shape, tracked
@@ -88,22 +109,13 @@ class _ShapeSearch:
         self.study.tell(tile, outcome)
 
     def conclude(self) -> TunedShape | None:
-        """Times the leaders afresh, in turns with the default: the best of many noisy times flatters."""
-        finalists = list(dict.fromkeys([self._default, *self.study.ranked()[:_FINALISTS]]))
-        rounds = [{tile: self._time(tile) for tile in finalists} for _ in range(_FINAL_ROUNDS)]
-        times = {}
-        for tile in finalists:
-            passed = [us for timed in rounds if not isinstance(us := timed[tile], Failure)]
-            if len(passed) == _FINAL_ROUNDS:
-                times[tile] = statistics.median(passed)
-        if self._default not in times:
+        found = fastest(self._time, self.shape, self._default, self.study.ranked())
+        if not found:
             self._tracked.fail("the default tile failed")
             self._job.note(f"{self.shape} was not tuned: its default tile failed. MLflow has the reason.")
             return None
-        best = min(times, key=lambda tile: times[tile] * (1 if tile == self._default else 1 + _NOISE))
-        found = TunedShape(self.shape, best, times[best], times[self._default], len(self.study.values))
         self._tracked.log(
-            {"shape": asdict(self.shape), "tile": asdict(best)},
+            {"shape": asdict(self.shape), "tile": asdict(found.tile)},
             {"gemm_us": found.tuned_us, "default_gemm_us": found.default_us},
         )
         return found

@@ -1,15 +1,20 @@
 """tiles.json: tuned tiles by shape, with what they were tuned on."""
 
+from collections.abc import Collection
+from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile, objection
+from servetune.kernels.gemm_rules import objection
+from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
-from servetune.tuner.config import Frozen, first_problem
+from servetune.tuner.config import Frozen, GemmConfig, first_problem
 from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Environment, Tiles
+
+SHIPPED_FOLDER = files("servetune.tuner").joinpath("data", "tiles")
 
 
 class Entry(Frozen):
@@ -65,3 +70,30 @@ class TileTable(Frozen):
             else:
                 tiles.append((entry.shape, entry.tile))
         return tuple(tiles), notes
+
+
+class TileSource:
+    """What gemm.tiles names. A user's table is read at once, so that a bad one is refused before any work."""
+
+    def __init__(self, gemm: GemmConfig) -> None:
+        self._gemm = gemm
+        self._table = TileTable.read(gemm.tiles) if isinstance(gemm.tiles, Path) else None
+
+    def usable(
+        self, weights: Collection[tuple[int, int]], environment: Environment
+    ) -> tuple[Tiles, list[str]]:
+        """`weights` holds the (N, K) that will run."""
+        table = _shipped_table(weights, environment) if self._gemm.tiles == "shipped" else self._table
+        return table.usable(self._gemm.activations, environment) if table else ((), [])
+
+
+def shipped_tables() -> list[TileTable]:
+    return [TileTable.model_validate_json(file.read_bytes()) for file in SHIPPED_FOLDER.iterdir()]
+
+
+def _shipped_table(weights: Collection[tuple[int, int]], environment: Environment) -> TileTable | None:
+    for table in shipped_tables():
+        entries = tuple(entry for entry in table.entries if (entry.shape.n, entry.shape.k) in weights)
+        if entries and table.device == environment.device:
+            return table.model_copy(update={"entries": entries})
+    return None

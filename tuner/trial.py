@@ -11,10 +11,11 @@ Tiles = tuple[tuple[Shape, Tile], ...]  # by bucket
 
 @dataclass(frozen=True)
 class Trial:
-    """Trials share the loaded model and the workload's prompts. The rest of the config may differ."""
+    """A trial keeps the model and prompts of the config that was loaded for it. The rest may differ."""
 
     config: Config
     tiles: Tiles = ()
+    loaded: int = 0  # which of the backend's loaded configs
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Steps:
     decode_by_batch: dict[int, int]  # by live rows
     replays_by_size: dict[int, int]
     prefill: int
+    prefill_replays: int
     preemptions: int
 
 

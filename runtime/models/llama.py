@@ -75,11 +75,19 @@ class Layer:
         where: tuple[TokenPlaces, PagedRows],
         gemm: Gemm,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The residual after attention, and the MLP's update, which the next norm adds to it."""
-        queries = rope_and_store(self.qkv(normed, gemm), *cache, where[0], self.head_norms)
-        update = self.out(paged_attention(queries, *cache, where[1]).flatten(1), gemm)
-        residual, normed = add_rms_norm(residual, update, self.mlp_norm, self.eps)
-        return residual, self.down(silu_and_mul(self.gate_up(normed, gemm)), gemm)
+        """The residual after attention, and the MLP's update, which the next norm adds to it.
+
+        `normed` is rounded already if `qkv` takes MXFP8.
+        """
+        projected = self.qkv(normed, gemm, rounded=self.qkv.takes_mxfp8(gemm))
+        queries = rope_and_store(projected, *cache, where[0], self.head_norms)
+        rounded = self.out.takes_mxfp8(gemm)
+        update = self.out(paged_attention(queries, *cache, where[1], rounded).flatten(1), gemm, rounded)
+        rounded = self.gate_up.takes_mxfp8(gemm)
+        residual, normed = add_rms_norm(residual, update, self.mlp_norm, self.eps, rounded)
+        gate_up = self.gate_up(normed, gemm, rounded)
+        rounded = self.down.takes_mxfp8(gemm)
+        return residual, self.down(silu_and_mul(gate_up, rounded), gemm, rounded)
 
 
 def load_layer(config: Any, weights: Weights, prefix: str, attention_inputs: int) -> Layer:
@@ -133,7 +141,8 @@ class Decoder:
         residual, update = self.embedding.index_select(0, batch.tokens), None
         entering = {}
         for index, layer in enumerate(self._layers):
-            residual, normed = add_rms_norm(residual, update, layer.attention_norm, self._eps)
+            rounded = layer.qkv.takes_mxfp8(gemm)
+            residual, normed = add_rms_norm(residual, update, layer.attention_norm, self._eps, rounded)
             if index in taps:
                 entering[index] = residual
             residual, update = layer(residual, normed, kv.layer(TARGET, index), where, gemm)

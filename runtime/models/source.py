@@ -12,7 +12,13 @@ from servetune.runtime.errors import BadInput
 from servetune.runtime.models import llama
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.weights import CheckpointWeights, RandomWeights, Weights, open_safetensors
+from servetune.runtime.models.weights import (
+    CheckpointWeights,
+    RandomWeights,
+    ShapesOnly,
+    Weights,
+    open_safetensors,
+)
 
 # A family's module offers MODEL_TYPES, unsupported(config) and Decoder(config, weights).
 FAMILIES = {model_type: family for family in (llama,) for model_type in family.MODEL_TYPES}
@@ -53,6 +59,13 @@ class ModelSource:
         else:
             stored = open_safetensors(self._files)
             weights = CheckpointWeights(dtype, device, self._files, stored, quantized, self.stored_mxfp8)
+        return self._built(weights)
+
+    def outline(self) -> Model:
+        """The model in MXFP8, for its shapes alone. No weight is read."""
+        return self._built(ShapesOnly())
+
+    def _built(self, weights: Weights) -> Model:
         model: Model = FAMILIES[self.config.model_type].Decoder(self.config, weights)
         return model
 

@@ -71,6 +71,16 @@ class RandomWeights(Weights):
         return values.normal_(float(name.endswith("norm.weight")), 0.02, generator=self._generator)
 
 
+class ShapesOnly(Weights):
+    """Tensors with no memory behind them, quantised as they would be on load."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.bfloat16, torch.device("meta"), quantized=True)
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+
 def open_safetensors(files: ModelFiles) -> StoredTensors:
     """Opening checks a shard's length against its header, so a cut file is found before any loading."""
     tensors: StoredTensors = {}

@@ -4,16 +4,40 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_every_kernel_compiles_for_sm90(tmp_path):
-    script = Path(__file__).with_name("compile_for_sm90.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+from some_gpus import GPUS
+
+DESIGNS = {
+    "A100": {"skinny", "widen"},
+    "L4": {"skinny", "widen", "diagonal"},
+    "H100": {"skinny", "widen", "diagonal", "ring", "stream"},
+    "B200": {"skinny", "widen", "diagonal", "scaled"},
+}
+LAYER_OPS = {"attention", "widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path):
+    gpu, script = GPUS[name], Path(__file__).with_name("compile_for.py")
+    paths = os.pathsep.join(filter(None, [str(script.parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": paths,
+    }
+    done = subprocess.run([sys.executable, script, name], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    matrix_kernels = {"widen", "diagonal", "_attention_kernel"}
-    small_ops = {"quantize", "widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
-    assert {kernel["name"] for kernel in kernels} == matrix_kernels | {f"_{op}_kernel" for op in small_ops}
-    assert all(kernel["cubin"] > 0 and kernel["shared"] <= 232448 for kernel in kernels)
-    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in matrix_kernels)
-    assert kernels[0]["pipelined"]
+    assert {kernel["name"] for kernel in kernels} >= {f"_{op}_kernel" for op in LAYER_OPS}
+    gemms = [kernel for kernel in kernels if "design" in kernel and not kernel["name"].startswith("_")]
+    assert {kernel["design"] for kernel in gemms} == DESIGNS[name]
+    assert "cp.async" in gemms[0]["features"]
+    for kernel in kernels:
+        assert kernel["cubin"] > 0
+        assert kernel["shared"] <= ((kernel in gemms and kernel["rule"]) or gpu.shared_bytes), kernel
+        assert ("griddepcontrol.wait" in kernel["features"]) == (gpu.capability >= 90), kernel
+        assert ("mma" in kernel["features"]) == (kernel in gemms or kernel["name"] == "_attention_kernel"), (
+            kernel
+        )
+        assert ("block_scale" in kernel["features"]) == (kernel["name"] == "scaled"), kernel

@@ -3,14 +3,14 @@ import random
 import pytest
 import torch
 
-from servetune.kernels import gemm, mxfp8
+from servetune.kernels import launch, mxfp8
 from servetune.kernels.gemm import gemm_native, gemm_reference, gemm_triton
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile, default_tile, legal_tiles, objection
+from servetune.kernels.gemm_rules import default_tile, legal_tiles, objection
+from servetune.kernels.gemm_tiles import Shape, Tile
 from servetune.kernels.gemm_trial import GemmTrial, WrongResult, checked_error, random_matrix
 from servetune.kernels.mxfp8 import Mxfp8
+from some_gpus import GPUS, H100
 
-H100 = Gpu("H100", 90, 132, 232448)
-A10 = Gpu("A10", 86, 72, 101376)
 MODES = [("bf16", "widen"), ("bf16", "skinny"), ("mxfp8", "widen"), ("mxfp8", "diagonal")]
 M3_SHAPES = [(9216, 6144), (6144, 8192), (24576, 6144), (6144, 12288), (6144, 6144), (6144, 3072)]
 
@@ -50,7 +50,8 @@ def test_any_legal_tile_on_any_shape(seed, device, dtype):
     rng = random.Random(seed)
     shape = Shape(rng.randint(1, 70), rng.randint(1, 200), 32 * rng.randint(1, 24))
     activations = rng.choice(["bf16", "mxfp8"])
-    tile = rng.choice(legal_tiles(shape, activations, A10 if seed % 2 else H100))
+    gpu = launch.describe_gpu(device) if device.type == "cuda" and seed % 2 else GPUS["L4"]
+    tile = rng.choice(legal_tiles(shape, activations, gpu))
     check(*operands(shape, device, dtype), activations, tile)
 
 
@@ -78,8 +79,8 @@ def test_zero_blocks_add_nothing_and_nan_scales_spoil_their_column(activations, 
 
 
 def test_split_k_beyond_the_shared_counters(monkeypatch, device, dtype):
-    monkeypatch.setattr(gemm, "_SHARED_COUNTERS", 1)
-    monkeypatch.setattr(gemm, "_shared_counters", gemm._shared_counters.__wrapped__)
+    monkeypatch.setattr(launch, "_SHARED_COUNTERS", 1)
+    monkeypatch.setattr(launch, "_shared_counters", launch._shared_counters.__wrapped__)
     check(*operands(Shape(20, 130, 256), device, dtype), "bf16", Tile("widen", 8, 64, 1, 2, 4, 3))
 
 
@@ -101,26 +102,52 @@ def test_the_check_sees_one_bad_element_among_millions(wrong):
         checked_error(out, reference)
 
 
-@pytest.mark.parametrize("gpu", [H100, A10], ids=lambda gpu: gpu.name)
-def test_default_tile_is_always_legal_and_the_mode_limits_the_designs(gpu):
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_the_default_tile_is_always_legal(gpu):
     rng = random.Random(0)
     for _ in range(2000):
         shape = Shape(
             rng.randint(1, 1 << rng.randint(0, 13)), rng.randint(1, 30000), 32 * rng.randint(1, 500)
         )
         assert objection(default_tile(shape, gpu), shape, "bf16", gpu) is None
-    shape = Shape(32, 6144, 6144)
-    assert {tile.design for tile in legal_tiles(shape, "bf16", gpu)} == {"widen", "skinny"}
-    assert ("diagonal" in {tile.design for tile in legal_tiles(shape, "mxfp8", gpu)}) == (gpu is H100)
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "plain", "with_mxfp8_activations"),
+    [
+        ("A100", 6144, {"widen", "skinny"}, set()),
+        ("L4", 6144, {"widen", "skinny"}, {"diagonal"}),
+        ("H100", 6144, {"ring", "stream"}, set()),
+        ("H100", 6176, {"widen", "skinny"}, {"diagonal"}),
+        ("B200", 6144, {"widen", "skinny"}, {"diagonal", "scaled"}),
+    ],
+)
+def test_the_gpu_the_shape_and_the_mode_limit_the_designs(name, k, plain, with_mxfp8_activations):
+    def designs(activations):
+        return {tile.design for tile in legal_tiles(Shape(32, 6144, k), activations, GPUS[name])}
+
+    assert (designs("bf16"), designs("mxfp8")) == (plain, plain | with_mxfp8_activations)
+
+
+def test_a_hopper_tile_is_refused_elsewhere():
+    shape = Shape(8, 6144, 6144)
+    assert "needs a Hopper GPU" in objection(default_tile(shape, H100), shape, "bf16", GPUS["B200"])
+
+
+@pytest.mark.gpu
+def test_the_blackwell_design_which_other_gpus_emulate(device):
+    check(
+        *operands(Shape(17, 130, 1280), device, torch.bfloat16), "mxfp8", Tile("scaled", 16, 128, 2, 2, 4, 2)
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), M3_SHAPES)
 def test_full_size_shapes_are_right_and_repeatable(n, k, device):
-    for m in (1, 16, 200):
+    for m in (1, 16, 32, 64, 200):
         shape = Shape(m, n, k)
         x, weight = operands(shape, device, torch.bfloat16)
-        tile = default_tile(shape, gemm.describe_gpu(device))
+        tile = default_tile(shape, launch.describe_gpu(device))
         first = check(x, weight, "bf16", tile)
         assert all(torch.equal(gemm_triton(x, weight, "bf16", tile), first) for _ in range(50))
 
@@ -132,3 +159,13 @@ def test_a_wrong_tile_is_never_timed(monkeypatch, device):
     monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02)
     with pytest.raises(WrongResult):
         trial.microseconds(tile)
+
+
+@pytest.mark.gpu
+def test_a_tile_that_goes_wrong_only_in_a_graph_is_never_timed(monkeypatch, device):
+    def racy(*arguments):
+        return gemm_triton(*arguments) + torch.cuda.is_current_stream_capturing()
+
+    monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", racy)
+    with pytest.raises(WrongResult, match="in a graph"):
+        GemmTrial(Shape(4, 512, 512), "bf16", device).microseconds(Tile("widen", 8, 64, 1, 1, 4, 3))

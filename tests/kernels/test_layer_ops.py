@@ -1,11 +1,20 @@
 """Attention and the fused small ops, against their references."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
-from servetune.kernels import activation, attention, norm, rope
+from servetune.kernels import activation, attention, mxfp8, norm, rope
+from servetune.kernels.attention import AttentionTile
+
+ATTENTION_TILES = {
+    "decode": AttentionTile(block_q=16, block_kv=32, splits=1, warps=4, stages=2),
+    "split": AttentionTile(block_q=16, block_kv=32, splits=6, warps=4, stages=2),
+    "wide split": AttentionTile(block_q=64, block_kv=32, splits=3, warps=4, stages=2),
+    "prefill": AttentionTile(block_q=128, block_kv=32, splits=1, warps=8, stages=2),
+}
 
 
 def assert_close(actual, expected):
@@ -17,7 +26,7 @@ def int32(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-@pytest.mark.parametrize("attend", [attention.paged_attention_reference, attention.paged_attention_triton])
+@pytest.mark.parametrize("way", ["reference", "as the engine chooses", *ATTENTION_TILES])
 @pytest.mark.parametrize(
     ("kv_heads", "group", "dim", "page_size", "rows"),
     [
@@ -27,9 +36,11 @@ def int32(values, device):
         (1, 7, 80, 5, [(11, 10), (0, 1)]),
         (1, 20, 32, 4, [(6, 1), (2, 1), (0, 1)]),
         (1, 16, 256, 128, [(140, 1)]),
+        (2, 2, 32, 16, [(700, 1), (0, 0), (126, 4), (255, 1), (0, 0)]),  # some queries see nothing of a split
+        (1, 1, 32, 2, [(3, 2), *[(0, 0)] * 128, (1, 1), (2, 3)]),  # more rows than one look at their starts
     ],
 )
-def test_paged_attention_equals_dense_attention(attend, kv_heads, group, dim, page_size, rows, device, dtype):
+def test_paged_attention_equals_dense_attention(way, kv_heads, group, dim, page_size, rows, device, dtype):
     width = max(-(-(cached + new) // page_size) for cached, new in rows)
     table = torch.randperm(len(rows) * width, device=device).view(len(rows), width).int()
     # Groups may be views with a page stride of their own. NaN shows any read of what was never written.
@@ -48,7 +59,42 @@ def test_paged_attention_equals_dense_attention(attend, kv_heads, group, dim, pa
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
     starts = int32(list(accumulate((new for _, new in rows), initial=0)), device)
     layout = attention.PagedRows(starts, int32([sum(row) for row in rows], device), table)
-    assert_close(attend(torch.cat(queries), keys, values, layout), torch.cat(expected).to(dtype))
+    attend = {
+        "reference": attention.paged_attention_reference,
+        "as the engine chooses": attention.paged_attention,
+    }.get(way) or partial(attention.paged_attention_triton, tile=ATTENTION_TILES[way])
+    first = attend(torch.cat(queries), keys, values, layout)
+    assert_close(first, torch.cat(expected).to(dtype))
+    if device.type == "cuda":
+        assert all(torch.equal(attend(torch.cat(queries), keys, values, layout), first) for _ in range(20))
+
+
+def test_rounding_inside_an_op_equals_rounding_its_result(device, dtype):
+    def random(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    rows = attention.PagedRows(int32([0, 2], device), int32([300], device), int32([range(19)], device))
+    queries, (keys, values), x = random(2, 4, 96), random(2, 19, 16, 2, 96), random(3, 2 * 1056)
+    gain = random(2 * 1056)
+    ops = [
+        lambda rounded: norm.add_rms_norm_triton(x, x, gain, 0.1, rounded)[1],
+        lambda rounded: norm.add_rms_norm_reference(x, x, gain, 0.1, rounded)[1],
+        partial(activation.silu_and_mul_triton, x),
+        partial(activation.silu_and_mul_reference, x),
+        partial(attention.paged_attention, queries, keys, values, rows),
+        partial(
+            attention.paged_attention,
+            queries[..., :16],
+            keys[..., :16].clone(),
+            values[..., :16].clone(),
+            rows,
+        ),
+        partial(attention.paged_attention_triton, queries, keys, values, rows, ATTENTION_TILES["split"]),
+    ]
+    for op in ops:
+        plain, rounded = op(False).flatten(1), op(True).flatten(1)
+        assert torch.equal(rounded, mxfp8.widen_reference(mxfp8.quantize_reference(plain), dtype))
+        assert not torch.equal(rounded, plain)
 
 
 @pytest.mark.parametrize("hidden", [24, 576, 4096])
@@ -94,4 +140,5 @@ def test_an_fp8_cache_rounds_saturates_and_is_read_back(device, dtype):
     queries = torch.randn(3, 4, 32, device=device).to(dtype)
     rows = attention.PagedRows(int32([0, 3], device), int32([11], device), int32([[0, 1]], device))
     expected = attention.paged_attention_reference(queries, *reference.to(dtype), rows)
-    assert_close(attention.paged_attention_triton(queries, *ours, rows), expected)
+    for tile in ATTENTION_TILES.values():
+        assert_close(attention.paged_attention_triton(queries, *ours, rows, tile), expected)

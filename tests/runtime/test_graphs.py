@@ -1,10 +1,13 @@
 import pytest
 import torch
 
+from servetune.kernels.gemm_rules import default_tile
 from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.runtime.linear import NativeGemm, TritonGemm, route_gemms
+from servetune.runtime.linear import Linear, NativeGemm, TritonGemm, route_gemms
 from servetune.runtime.models.source import ModelSource
+from servetune.runtime.sampling import Sampling
 from servetune.runtime.step_costs import HeldBatch, step_costs
+from servetune.runtime.teacher_forcing import run_over
 from servetune.tuner.spaces.graphs import default_sizes
 from tiny_models import SMOLLM2, generate, load, make_engine, random_prompts
 
@@ -67,6 +70,39 @@ def test_replay_agrees_with_eager_on_whole_models(path, dtype, limit, sizes, dev
     assert max(errors.values()) < limit
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("pages", [200, 30], ids=["roomy", "preempting"])
+def test_prefill_graphs_change_no_token(pages, temperature, checkpoints, device):
+    model, prompts = load(checkpoints("qwen3"), device), random_prompts(12)
+    settings = {"pages": pages, "prefill_chunk": 24, "sampling": Sampling(temperature)}
+    engine = make_engine(model, prefill_graphs=(8, 24), **settings)
+    assert generate(engine, prompts, 20) == generate(make_engine(model, **settings), prompts, 20)
+    assert 0 < engine.counts.prefill_replays < engine.counts.prefill  # decoding rows push some past 24
+    assert (engine.counts.preemptions > 0) == (pages == 30)
+
+
+def test_a_step_with_too_many_rows_for_a_prefill_graph_runs_eagerly(checkpoints):
+    graphs = make_engine(
+        load(checkpoints("llama"), torch.device("cpu")), max_batch=70, prefill_graphs=(80, 128)
+    ).prefill_graphs
+    assert [graphs.size_for(rows) for rows in ([1] * 64, [1] * 65, [81], [100, 29])] == [80, None, 128, None]
+
+
+@pytest.mark.parametrize("backend", ["native", "triton"])
+def test_rounding_activations_inside_the_ops_changes_no_value(backend, checkpoints, monkeypatch, device):
+    model = load(checkpoints("qwen3"), device, torch.bfloat16, quantized=True)
+    tokens = torch.tensor([random_prompts(1)[0]], dtype=torch.int32, device=device)
+
+    def hidden(activations):
+        gemm = route_gemms(backend, activations, {}, model.dtype, device).eager
+        return run_over(model, tokens, gemm, model.dtype)[0]
+
+    fused = hidden("mxfp8")
+    assert not torch.equal(fused, hidden("bf16"))
+    monkeypatch.setattr(Linear, "takes_mxfp8", lambda *_: False)
+    assert torch.equal(fused, hidden("mxfp8"))
+
+
 def test_step_costs_cover_sizes_that_the_pool_cannot_fill(checkpoints, device):
     engine = make_engine(load(checkpoints("llama"), device), pages=20, graph_sizes=(1, 5, 12))
     costs = dict(step_costs(engine, random_prompts(8)))
@@ -103,7 +139,8 @@ def test_graphs_launch_the_tables_tiles_and_defaults_elsewhere(checkpoints, devi
     assert all(len(tokens) == 8 for tokens in generate(engine, random_prompts(4), 8))
     launched = engine.gemms.in_graphs.launched
     assert launched.pop(shape) == tile
-    assert {(other.m, used.design) for other, used in launched.items()} == {(8, "skinny")}
+    assert len(launched) == 3
+    assert all(used == default_tile(other, engine.gemms.in_graphs.gpu) for other, used in launched.items())
 
 
 @pytest.mark.gpu

@@ -23,6 +23,12 @@ GRAPHS = {
     "padded 4": {"graph_sizes": (4,), "max_batch": 3},
     "chunked": {"graph_sizes": (8,), "prefill_chunk": 5, "page_size": 16},
     "odd pages": {"page_size": 3},
+    "prefill graphs": {
+        "graph_sizes": (4,),
+        "max_batch": 3,
+        "prefill_chunk": 9,
+        "prefill_graphs": (4, 12, 100),
+    },
 }
 
 
@@ -60,6 +66,7 @@ def test_tokens_and_counts_are_the_plain_ones(head, unified, graphs, speculating
     assert outputs_and_accepted(serve(engine, PROMPTS, TOKENS)) == expected
     assert {count for counts in expected[1] for count in counts} == {0, 1, 2, 3}
     assert set(engine.counts.replays_by_size) == set(GRAPHS[graphs].get("graph_sizes", ()))
+    assert engine.counts.prefill_replays == engine.counts.prefill * (graphs == "prefill graphs")
 
 
 def test_a_round_is_charged_to_the_graph_that_drafted_it(speculating):

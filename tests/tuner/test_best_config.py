@@ -16,7 +16,7 @@ def saved(configs):
     Path("p.jsonl").write_text('{"prompt": "hi"}\n' * 5)
     (config,) = configs("model.path=my \\${model}", "workload.path=p.jsonl", "engine.max_batch=7")
     given = {"device": "auto", "model": {"dtype": "auto", "quantization": "mxfp8"}}
-    given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}}
+    given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}, "engine": {"prefill_graphs": "auto"}}
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
     Path("run/best.yaml").write_text(best_yaml(config, given, with_tiles=True))
     return config

@@ -118,20 +118,6 @@ def test_a_bad_model_or_prompt_exits_with_2_and_leaves_no_run(fault, servetune, 
     assert not any(Path().iterdir())
 
 
-def test_bench_gemm_needs_a_gpu(servetune):
-    servetune("bench", "gemm").assert_refused("needs a CUDA GPU")
-
-
-@pytest.mark.gpu
-def test_bench_gemm_times_every_contender(servetune, result, device):
-    outcome = servetune("bench", "gemm", "bench.shapes=[[512,576,3]]", "search.tile_trials=2", "out=run")
-    assert outcome.code == 0, outcome.stderr
-    contenders = {"tuned", "default", "native", "cublas_bf16", "cublas_fp8", "floor"}
-    assert {m: set(times) for m, times in result("run")["replay_ms"].items()} == dict.fromkeys(
-        ("1", "4", "16"), contenders
-    )
-
-
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

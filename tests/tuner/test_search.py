@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from servetune.kernels.gemm_tiles import Gpu, Shape, default_tile, legal_tiles
+from servetune.kernels.gemm_rules import default_tile, legal_tiles
+from servetune.kernels.gemm_tiles import Gpu, Shape
 from servetune.tuner.config import GraphsConfig
 from servetune.tuner.gain import paired_gain
 from servetune.tuner.job import Job
@@ -86,8 +87,8 @@ def test_the_tile_search_survives_failures_and_keeps_the_default_in_a_tie(config
     with tracked_run(tmp_path, "tune", {}) as tracked:
         job = Job("tune", config, timer, None, None, (), tracked, [])
         faster, tied = search_tiles(job, [sloped, flat], H100)
-    assert faster.tile.stages == max(tile.stages for shape, tile in compiled if shape == sloped) > 3
-    assert (faster.default_us, tied.tile) == (17, default_tile(flat, H100))
+    assert faster.tile.stages == max(tile.stages for shape, tile in compiled if shape == sloped) > 4
+    assert (faster.default_us, tied.tile) == (16, default_tile(flat, H100))
     trials = [run for run in mlflow_runs(tmp_path) if run.data.tags.get("stage") == "tile"]
     assert len(trials) == len(compiled) == 24
     failed = [run.data.params["tile.stages"] for run in trials if run.info.status == "FAILED"]

@@ -13,6 +13,7 @@ class Loaded:
     mxfp8_weights: tuple[tuple[int, int], ...] = ()  # (N, K)
     triton_obstacle: str | None = None  # why tiles cannot run
     prompts_digest: str = ""
+    index: int = 0  # among the configs that the backend has loaded
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,14 @@ class Replay:
 
     milliseconds: dict[int, dict[str, float]]
     relative_error: dict[int, dict[str, float]]
+    marlin_obstacle: str | None  # why Marlin did not run, although vLLM is installed
+
+
+@dataclass(frozen=True)
+class EngineSpeed:
+    """`bench engine`'s figures for one quantisation."""
+
+    decode_ms: dict[int, float]  # by batch
+    mixed_tok_s: float
+    weight_bytes: int | None  # as allocated on a GPU
+    ready_s: float

@@ -1,11 +1,12 @@
 """Our own runtime, in a worker that stays warm between trials and is replaced after a fault."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
-from servetune.tuner.backends.base import Loaded, Progress, Replay
+from servetune.tuner.backends.base import EngineSpeed, Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
 from servetune.tuner.worker.process import Worker, WorkerFault
@@ -45,8 +46,20 @@ class BuiltinBackend:
     def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
         return self._attempt("time_tile", shape, tile, activations)
 
-    def replay_gemms(self, config: Config, tiles: Tiles, progress: Progress) -> Replay | Failure:
-        return self._attempt("replay_gemms", config, tiles, progress=progress)
+    def mxfp8_shapes(self) -> tuple[tuple[int, int, int], ...]:
+        """(N, K, count) of the opened model's GEMMs, if it is quantised."""
+        return self._set_up("mxfp8_shapes")
+
+    def replay_gemms(
+        self, config: Config, shapes: Sequence[tuple[int, int, int]], tiles: Tiles, progress: Progress
+    ) -> Replay | Failure:
+        return self._attempt("replay_gemms", config, shapes, tiles, progress=progress)
+
+    def check_engine_bench(self, config: Config) -> None:
+        self._set_up("check_engine_bench", config)
+
+    def bench_engine(self, trial: Trial, progress: Progress) -> EngineSpeed | Failure:
+        return self._attempt("bench_engine", trial, progress=progress)
 
     def prepare_training(self, config: Config) -> Loaded:
         self._set_up("prepare_training", config)

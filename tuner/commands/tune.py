@@ -7,7 +7,7 @@ from typing import Any
 
 from servetune.tuner import run_folder
 from servetune.tuner.console import progress_bar
-from servetune.tuner.exports.native import TILES_FILE, best_yaml
+from servetune.tuner.exports.native import best_yaml
 from servetune.tuner.gain import paired_gain
 from servetune.tuner.graph_search import GraphSearch, draft_lengths, knobs_of, search_graphs
 from servetune.tuner.job import CPU_LABEL, Job, succeeded
@@ -15,7 +15,6 @@ from servetune.tuner.judge import Judged, open_judged_job
 from servetune.tuner.metrics import derive, objective
 from servetune.tuner.spaces.tiles import shapes_to_tune
 from servetune.tuner.tile_search import TunedShape, as_records, as_tiles, search_tiles
-from servetune.tuner.tile_table import TileTable
 from servetune.tuner.trial import Failure, GateFailed, Measurement, Trial
 
 
@@ -30,7 +29,9 @@ def run(given: Mapping[str, Any]) -> None:
         winner, repeats, confirmation = default, [], None
         verdict = "keep_default" if search.feasible(default) else "infeasible"
         if challenger := _best_challenger(search):
-            before, after = _measure_in_turns(job, challenger.trial)
+            # Fresh runs of both, since the search's winner is partly its luckiest.
+            sides = [("default", job.default), ("tuned", challenger.trial)]
+            before, after = job.measure_in_turns(sides, job.config.search.confirm_repeats, "confirm")
             gain = paired_gain(list(map(objective, before)), list(map(objective, after)))
             repeats = before
             # Gates come before speed: a default that fails them loses to any trial that passes.
@@ -92,23 +93,6 @@ def _best_challenger(search: GraphSearch) -> Judged | None:
     return max(eligible, key=lambda judged: objective(judged.measurement), default=None)
 
 
-def _measure_in_turns(job: Job, challenger: Trial) -> tuple[list[Measurement], list[Measurement]]:
-    """Fresh runs of the default and of the challenger: the search's winner is partly its luckiest."""
-    pair = [("default", job.default), ("tuned", challenger)]
-    repeats = range(job.config.search.confirm_repeats)
-    order = [(repeat, *side) for repeat in repeats for side in (pair[::-1] if repeat % 2 else pair)]
-    runs: dict[str, list[Measurement]] = {"default": [], "tuned": []}
-    with progress_bar("Winner against default") as progress:
-
-        def report(fraction: float) -> None:
-            progress((sum(map(len, runs.values())) + fraction) / len(order))
-
-        for repeat, side, trial in order:
-            outcome = job.run_trial(f"confirm {repeat}: {side}", "confirm", trial, report)
-            runs[side].append(succeeded(outcome, f"Measuring the {side} config again"))
-    return runs["default"], runs["tuned"]
-
-
 def _settings(trial: Trial) -> dict[str, Any]:
     graphs = trial.config.graphs.model_dump(mode="json")
     return {"graphs": graphs, "draft_length": trial.config.draft.tokens, "tuned_shapes": len(trial.tiles)}
@@ -126,7 +110,4 @@ def _described(search: GraphSearch, judged: Judged, repeats: Sequence[Measuremen
 def _write_best(job: Job, given: Mapping[str, Any], winner: Trial) -> list[Path]:
     out, on_gpu = job.config.out, job.environment.gpu is not None
     files = [run_folder.write(out / "best.yaml", best_yaml(winner.config, given, on_gpu))]
-    if on_gpu:
-        table = TileTable.of(winner.tiles, job.config.gemm.activations, job.environment)
-        files.append(run_folder.write_json(out / TILES_FILE, table.model_dump(mode="json")))
-    return files
+    return [*files, job.write_tiles(winner.tiles)] if on_gpu else files

@@ -16,15 +16,15 @@ _HEADER = """\
 defaults: [base, _self_, groups]
 
 """
-_NOT_SAVED = ("home", "out", "fault", "diagnose", "train", "kv_size", "ui", "bench")
+_NOT_SAVED = ("home", "out", "fault", "compare", "diagnose", "train", "kv_size", "ui", "bench")
 # These follow the machine and the checkpoint, unless the user fixed them.
-_SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype")
+_SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs")
 
 
 def best_yaml(config: Config, given: Mapping[str, Any], with_tiles: bool) -> str:
     """Every value is written out, so that a later change of a default cannot change this config."""
     values = {key: value for key, value in config.plain().items() if key not in _NOT_SAVED}
-    values["gemm"]["tiles"] = TILES_FILE if with_tiles else None
+    values["gemm"]["tiles"] = TILES_FILE if with_tiles else None if config.gemm.tiles is None else "shipped"
     values["gates"]["record"] = None
     values["device"] = given["device"]
     for section, name in (key.split(".") for key in _SAVED_AS_GIVEN):

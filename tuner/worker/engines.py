@@ -44,13 +44,20 @@ def decoding_role(config: Config, context: int) -> Role:
         config.graphs.padding,
         Sampling(config.workload.temperature, config.workload.top_p),
         config.draft.tokens,
+        config.engine.prefill_graphs if config.arm.name == "aggregated" else (),
     )
     return Role(settings, config.kv.page_size, config.kv.pages, "kv.pages")
 
 
 def context_role(config: Config, longest_prompt: int) -> Role:
     own, shared = config.context, decoding_role(config, longest_prompt + 1).settings
-    settings = replace(shared, max_batch=own.max_batch, prefill_chunk=own.prefill_chunk, graph_sizes=())
+    settings = replace(
+        shared,
+        max_batch=own.max_batch,
+        prefill_chunk=own.prefill_chunk,
+        graph_sizes=(),
+        prefill_graphs=config.engine.prefill_graphs,
+    )
     return Role(settings, own.page_size, own.kv_pages, "context.kv_pages")
 
 
@@ -62,8 +69,6 @@ class Engines:
     def __init__(self, config: Config, source: ModelSource) -> None:
         self._source = source
         device = torch.device(config.device)
-        if config.kv.dtype == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-            raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
         quantized = config.model.quantization == "mxfp8"
         self.model = source.load(getattr(torch, config.model.dtype), device, quantized, config.seed)
         self._heads: dict[object, Eagle3] = {}
@@ -90,6 +95,12 @@ class Engines:
 
         Pages beyond what a full batch of the longest request takes would never be touched.
         """
+        if (
+            config.kv.dtype == "fp8"
+            and config.device == "cuda"
+            and torch.cuda.get_device_capability() < (8, 9)
+        ):
+            raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
         head, settings = self.head(config.draft), role.settings
         geometries = {**self.model.kv_groups, **(head.kv_groups if head else {})}
         layout = KVLayout(

@@ -1,6 +1,8 @@
 """What a worker offers. `BuiltinBackend` calls these methods by name."""
 
 import platform
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -10,15 +12,18 @@ import torch
 from triton.errors import TritonError
 
 import servetune
-from servetune.kernels.gemm import describe_gpu, precompile
+from servetune.kernels.gemm import precompile
 from servetune.kernels.gemm_replay import GemmReplay
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.kernels.gemm_trial import GemmTrial, WrongResult
+from servetune.kernels.launch import describe_gpu
 from servetune.runtime.errors import BadInput
+from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.backends.base import Loaded, Replay
+from servetune.tuner.backends.base import EngineSpeed, Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Environment, Failure, Measurement, Tiles, Trial
+from servetune.tuner.worker.engine_bench import bench_engine, checked_context
 from servetune.tuner.worker.engines import Engines
 from servetune.tuner.worker.handoff import ContextRole
 from servetune.tuner.worker.head_training import HeadTraining
@@ -29,12 +34,14 @@ from servetune.tuner.worker.serving import Serving
 class Host:
     _environment: Environment
     _source: ModelSource
-    _serving: Serving
     _context_role: ContextRole
     _training: HeadTraining
 
     def __init__(self, report: Report, connection: Connection) -> None:
         self._report, self._connection = report, connection
+        self._sources: dict[tuple[str, bool], ModelSource] = {}
+        self._engines: dict[ModelConfig, Engines] = {}
+        self._servings: list[Serving] = []
         self._gemm_trials: dict[tuple[Shape, Activations], GemmTrial] = {}
 
     def claim_device(self, wanted: str) -> Environment:
@@ -51,20 +58,40 @@ class Host:
         return self._environment
 
     def open_model(self, model: ModelConfig) -> bool:
-        self._source = ModelSource(model.path, model.random_weights)
+        key = model.path, model.random_weights
+        if key not in self._sources:
+            self._sources[key] = ModelSource(*key)
+        self._source = self._sources[key]
         return self._source.stored_mxfp8
 
     def load(self, config: Config) -> Loaded:
-        self._serving = Serving(config, self._source, self._environment, self._report)
-        return self._serving.describe()
+        """Configs that are loaded side by side share their weights if they can."""
+        self.open_model(config.model)
+
+        def engines() -> Engines:
+            if config.model not in self._engines:
+                self._engines[config.model] = Engines(config, self._source)
+            return self._engines[config.model]
+
+        self._servings.append(Serving(config, self._source, engines, self._environment, self._report))
+        return replace(self._servings[-1].describe(), index=len(self._servings) - 1)
 
     def measure(self, trial: Trial) -> Measurement:
         self._gemm_trials.clear()
-        return self._serving.measure(trial)
+        return self._servings[trial.loaded].measure(trial)
 
     def step_ms(self, trial: Trial) -> dict[int, float]:
         self._gemm_trials.clear()
-        return self._serving.step_ms(trial)
+        return self._servings[trial.loaded].step_ms(trial)
+
+    def mxfp8_shapes(self) -> tuple[tuple[int, int, int], ...]:
+        return tuple((n, k, count) for (n, k), count in mxfp8_shapes(self._source.outline()).items())
+
+    def check_engine_bench(self, config: Config) -> None:
+        checked_context(config, self._source)
+
+    def bench_engine(self, trial: Trial) -> EngineSpeed:
+        return bench_engine(trial, self._source, self._report)
 
     def load_context_role(self, config: Config) -> None:
         self._context_role = ContextRole(config)
@@ -106,11 +133,11 @@ class Host:
         except (TritonError, WrongResult) as error:  # these leave the device in good order
             return Failure(f"{type(error).__name__}: {error}")
 
-    def replay_gemms(self, config: Config, tiles: Tiles) -> Replay:
+    def replay_gemms(self, config: Config, shapes: Sequence[tuple[int, int, int]], tiles: Tiles) -> Replay:
         self._gemm_trials.clear()
-        replay = GemmReplay(config.bench.shapes, config.gemm.activations, dict(tiles), torch.device("cuda"))
+        replay = GemmReplay(shapes, config.gemm.activations, dict(tiles), torch.device("cuda"))
         milliseconds, errors = {}, {}
         for done, rows in enumerate(config.bench.rows):
             self._report(done / len(config.bench.rows))
             milliseconds[rows], errors[rows] = replay.contest(rows)
-        return Replay(milliseconds, errors)
+        return Replay(milliseconds, errors, replay.marlin_obstacle)

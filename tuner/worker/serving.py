@@ -1,6 +1,6 @@
 """A loaded model and its workload, measured under one trial after another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -25,15 +25,22 @@ _WARM_UP_TOKENS = 4
 
 
 class Serving:
-    def __init__(self, config: Config, source: ModelSource, environment: Environment, report: Report) -> None:
-        """Raises BadInput for whatever would keep this config from running."""
+    def __init__(
+        self,
+        config: Config,
+        source: ModelSource,
+        load_weights: Callable[[], Engines],
+        environment: Environment,
+        report: Report,
+    ) -> None:
+        """Raises BadInput for whatever would keep this config from running, before loading if it can."""
         self._environment, self._report = environment, report
         self._context_process = ContextProcess(config)
         self._conversations = build_conversations(config.workload, source, config.seed)
         self._longest_prompt = max(c.longest_prompt for c in self._conversations)
         self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
         self._probes = Probes(config, source, report)
-        self._engines = Engines(config, source)
+        self._engines = load_weights()
         self._engines.plan_pool(config, decoding_role(config, self._context))
         if config.arm.name == "disaggregated":
             with self._context_process.serving(Trial(config), self._longest_prompt):
@@ -68,7 +75,7 @@ class Serving:
         return Measurement(
             trial.config.draft.tokens,
             self._probes.marked(records, self._conversations),
-            Steps(by_batch, by_size, counts.prefill, counts.preemptions),
+            Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions),
             gemm_use,
             _kv_use(engine, capacity),
             self._environment,

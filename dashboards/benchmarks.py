@@ -1,0 +1,49 @@
+"""The summaries of `bench gemm` and `bench engine`."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from servetune.dashboards.parts import Result, figure, new_table
+
+
+def bench_gemm(result: Result) -> Iterator[RenderableType]:
+    replays, count = result["replay_ms"], sum(count for _, _, count in result["shapes"])
+    yield Text(f"Milliseconds for {count} MXFP8 GEMMs in one graph, on random operands", "bold")
+    yield f"{result['environment']['device']}; {result['config']['gemm']['activations']} activations"
+    table, contenders = new_table("M", *replays), next(iter(replays.values()))
+    for name in contenders:
+        table.add_row(name, *(f"{times[name]:.3f}" for times in replays.values()))
+    table.add_section()
+    for peer in filter(contenders.__contains__, ("cublas_bf16", "cublas_fp8", "marlin")):
+        table.add_row(
+            f"tuned / {peer}", *(f"{times['tuned'] / times[peer]:.2f}" for times in replays.values())
+        )
+    yield table
+    worst = max(errors["tuned"] for errors in result["relative_error"].values())
+    yield f"Tuned is within {worst:.1e} of the float64 product."
+    yield "The floor is modelled: the weights' bytes at the measured copy bandwidth."
+
+
+def bench_engine(result: Result) -> Iterator[RenderableType]:
+    config, environment = result["config"], result["environment"]
+    bench, speeds = config["bench"], result["decode_ms"]
+    yield Text(
+        f"{config['model']['path']} ({environment['weights']} weights) on {environment['device']}", "bold"
+    )
+    table = new_table("model.quantization", *speeds)
+    for batch in map(str, bench["batches"]):
+        table.add_row(
+            f"ms per decode step, batch {batch}", *(figure(times[batch]) for times in speeds.values())
+        )
+    table.add_row("mixed, output tokens/s", *map(figure, result["mixed_tok_s"].values()))
+    table.add_row("weights, GB", *(figure(size and size / 1e9) for size in result["weight_bytes"].values()))
+    table.add_row("ready after, s", *map(figure, result["ready_s"].values()))
+    yield table
+    short, long = bench["decode_outputs"]
+    yield f"Decode: {long} tokens less {short}, after a prompt of {bench['decode_prompt']}."
+    yield (
+        f"Mixed: {bench['mixed_requests']} requests of {bench['mixed_prompt']} tokens in and "
+        f"{bench['mixed_output']} out, {bench['mixed_concurrency']} at a time."
+    )

@@ -1,0 +1,18 @@
+"""What the terminal summaries are made of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+Result = Mapping[str, Any]
+
+
+def new_table(*headers: str) -> Table:
+    columns = (Column(header, justify="right", overflow="fold") for header in headers[1:])
+    return Table(headers[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{3 if value < 10 else 1}f}"

@@ -1,0 +1,1 @@
+"""The MXFP8 GEMM for Hopper, in Gluon. docs/architecture.md explains the design."""

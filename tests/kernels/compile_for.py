@@ -1,0 +1,93 @@
+"""Compiles what the real launchers would launch on a named GPU, with none present. Prints JSON Lines.
+
+A script, because kernels that were defined for the interpreter cannot be compiled in the same process.
+"""
+
+import json
+import random
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from servetune.kernels import activation, attention, gemm, mxfp8, norm, rope
+from servetune.kernels.gemm_rules import legal_tiles, shared_bytes
+from servetune.kernels.gemm_tiles import HOPPER_DESIGNS, Shape
+from servetune.kernels.hopper import gemm as hopper_gemm
+from some_gpus import GPUS
+
+GPU = GPUS[sys.argv[1]]
+FACTS = {}
+
+
+class NoDevice:
+    def get_current_target(self):
+        return GPUTarget("cuda", GPU.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching():
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, **options):
+        kernel = run(self, *args, **options | {"warmup": True})
+        ptx = kernel.asm["ptx"]
+        features = [word for word in ("mma", "cp.async", "griddepcontrol.wait", "block_scale") if word in ptx]
+        found = {"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
+        print(json.dumps(FACTS | found | {"features": features}))
+
+    triton.runtime.driver.set_active(NoDevice())
+    triton.JITFunction.run = compile_only
+    hopper_gemm.describe_gpu = lambda _: GPU
+    for module in (activation, attention, gemm, mxfp8, norm, rope):
+        module.chaining = lambda _: {"CHAINED": GPU.capability >= 90}
+
+
+def bf16(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def launch_gemms():
+    """The default tile of each shape, and one tile of each design that is offered."""
+    rng, seen = random.Random(0), set()
+    for shape in (Shape(1, 6144, 8192), Shape(16, 960, 576), Shape(64, 70, 384), Shape(256, 6144, 3072)):
+        weight = mxfp8.Mxfp8(
+            torch.empty(shape.n, shape.k, dtype=torch.float8_e4m3fn),
+            torch.empty(shape.n, shape.k // 32, dtype=torch.uint8),
+        )
+        default, *others = legal_tiles(shape, "mxfp8", GPU)
+        rng.shuffle(others)
+        for tile in [default, *{t.design: t for t in others if t.design not in seen}.values()]:
+            seen.add(tile.design)
+            FACTS.update(design=tile.design, rule=shared_bytes(tile, shape) * (tile.design in HOPPER_DESIGNS))
+            gemm.gemm_triton(bf16(shape.m, shape.k), weight, "mxfp8", tile)
+    FACTS.clear()
+    mxfp8.widen_triton(weight, torch.bfloat16)
+
+
+def launch_layer_ops():
+    fp8 = torch.float8_e4m3fn if GPU.capability >= 89 else torch.bfloat16
+    for tokens, cache_dtype in ((2, fp8), (100, torch.bfloat16), (600, torch.bfloat16)):
+        keys, values = bf16(2, 4, 16, 8, 128).to(cache_dtype)
+        index = torch.zeros(tokens, dtype=torch.int32)
+        places = rope.TokenPlaces(*torch.zeros(2, tokens, 64), index, index)
+        norms = rope.HeadNorms(bf16(128), bf16(128), 1e-6) if tokens == 2 else None
+        queries = rope.rope_and_store_triton(bf16(tokens, 6 * 8 * 128), keys, values, places, norms)
+        rows = attention.PagedRows(index.new_zeros(3), index.new_zeros(2), index.new_zeros(2, 64))
+        tile = attention.attention_tile(queries, keys, rows, GPU)
+        attention.paged_attention_triton(queries, keys, values, rows, tile, to_mxfp8=tokens == 2)
+    norm.add_rms_norm_triton(bf16(2, 576), None, bf16(576), 1e-5)
+    norm.add_rms_norm_triton(bf16(2, 4096), bf16(2, 4096), bf16(4096), 1e-5, to_mxfp8=True)
+    activation.silu_and_mul_triton(bf16(2, 3072), to_mxfp8=True)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching()
+    launch_gemms()
+    launch_layer_ops()

@@ -1,0 +1,52 @@
+"""`servetune bench engine`: the time of a decode step, and the throughput of a mixed workload."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from servetune.dashboards.terminal import summary
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto
+from servetune.tuner.backends.base import Loaded
+from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.config import Config, flatten
+from servetune.tuner.console import progress_bar, results
+from servetune.tuner.job import open_job, succeeded
+from servetune.tuner.trial import Trial
+
+
+def run(given: Mapping[str, Any]) -> None:
+    if given["draft"]["name"] == "auto" and not given["draft"]["path"]:
+        given = {**given, "draft": given["draft"] | {"name": "none"}}
+    _check(auto.settle(given))
+    with open_job("bench engine", given, _prepare) as job:
+        speeds = {}
+        for quantization in job.config.bench.quantizations:
+            trial = Trial(job.config.changed({"model.quantization": quantization}), job.given_tiles)
+            with progress_bar(f"model.quantization={quantization}") as progress:
+                speeds[quantization] = succeeded(job.backend.bench_engine(trial, progress), "The benchmark")
+        sections = {
+            name: {quantization: getattr(speed, name) for quantization, speed in speeds.items()}
+            for name in ("decode_ms", "mixed_tok_s", "weight_bytes", "ready_s")
+        }
+        metrics = {name.replace(".", "/"): value for name, value in flatten(sections).items()}
+        results.print(summary(job.save(metrics, sections, [])))
+
+
+def _check(config: Config) -> None:
+    bench = config.bench
+    if config.draft.name != "none" or config.arm.name != "aggregated":
+        raise BadInput("`bench engine` times plain decoding in one process. Use draft=none arm=aggregated.")
+    if (most := max(*bench.batches, bench.mixed_concurrency)) > config.engine.max_batch:
+        raise BadInput(
+            f"engine.max_batch: bench.batches and bench.mixed_concurrency reach {most}. Use that much."
+        )
+    if bench.decode_outputs[0] >= bench.decode_outputs[1]:
+        raise BadInput(
+            "bench.decode_outputs: the step is timed by their difference. Use a short, then a long one."
+        )
+
+
+def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
+    backend.check_engine_bench(config)
+    quantizes = "mxfp8" in config.bench.quantizations
+    return Loaded(tuple((n, k) for n, k, _ in backend.mxfp8_shapes()) if quantizes else ())

@@ -1,0 +1,58 @@
+"""How one side of a matched comparison differs from the first: in its config, and in its metrics."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from servetune.tuner.acceptance import ratio_influence
+from servetune.tuner.config import Config, flatten
+from servetune.tuner.gain import Gain, gain_with_interval, paired_gain
+from servetune.tuner.metrics import derive
+from servetune.tuner.trial import Measurement
+
+_TIMED = ("output_tok_s", "total_tok_s", "ttft_ms_p50", "ttft_ms_p99", "tpot_ms_p50", "tpot_ms_p99")
+
+
+def config_difference(first: Config, other: Config) -> dict[str, list[Any]]:
+    """`bench` follows the model, but has no part in a measurement."""
+    before, after = (flatten(config.model_dump(mode="json", exclude={"bench"})) for config in (first, other))
+    return {key: [before[key], after[key]] for key in before if before[key] != after[key]}
+
+
+def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
+    """A metric that either side lacks is left out."""
+    before, after = ([derive(measurement) for measurement in side] for side in (first, other))
+    changes = {}
+    for name in _TIMED:
+        values = [[value for metrics in side if (value := metrics[name])] for side in (before, after)]
+        if all(len(side) == len(first) for side in values):
+            changes[name] = paired_gain(*values)
+    return changes | _acceptance_changes(first, other)
+
+
+def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
+    """Paired by conversation. Greedy repeats accept the same drafts, so their spread would say nothing."""
+    sides = [_accepted_and_rounds(side) for side in (first, other)]
+    if not all(rounds.any() and len(rounds) > 1 for _, rounds in sides):
+        return {}
+    lengths = [side[0].draft_length for side in (first, other)]
+    ratios = {
+        "acceptance_length": [(accepted + rounds, rounds) for accepted, rounds in sides],
+        "acceptance_rate": [(a, rounds * length) for (a, rounds), length in zip(sides, lengths, strict=True)],
+    }
+    changes = {}
+    for name, (before, after) in ratios.items():
+        if before[0].any() and after[0].any():
+            log_ratio = np.log(after[0].sum() / after[1].sum() * before[1].sum() / before[0].sum())
+            changes[name] = gain_with_interval(log_ratio, ratio_influence(*after) - ratio_influence(*before))
+    return changes
+
+
+def _accepted_and_rounds(repeats: Sequence[Measurement]) -> tuple[np.ndarray, np.ndarray]:
+    """By conversation, in the workload's order."""
+    accepted: dict[int, list[int]] = defaultdict(list)
+    for request in (request for measurement in repeats for request in measurement.requests):
+        accepted[request.conversation] += [r.accepted for r in request.rounds]
+    return np.array(list(map(sum, accepted.values()))), np.array(list(map(len, accepted.values())))

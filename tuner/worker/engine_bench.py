@@ -1,0 +1,69 @@
+"""`bench engine`'s workloads, on one quantisation of the model."""
+
+import time
+
+import torch
+
+from servetune.runtime.errors import BadInput
+from servetune.runtime.models.source import ModelSource
+from servetune.runtime.pages import pages_for
+from servetune.tuner.backends.base import EngineSpeed
+from servetune.tuner.config import Config
+from servetune.tuner.trial import Trial
+from servetune.tuner.worker.clients import run_closed_loop
+from servetune.tuner.worker.engines import Engines, decoding_role
+from servetune.tuner.worker.loop import Report
+from servetune.tuner.workloads import build_conversations
+
+
+def checked_context(config: Config, source: ModelSource) -> int:
+    bench = config.bench
+    context = max(bench.decode_prompt + bench.decode_outputs[1], bench.mixed_prompt + bench.mixed_output)
+    if context > source.context_limit:
+        raise BadInput(
+            f"bench: a request has {context} tokens, past the model's limit of {source.context_limit}. "
+            "Lower bench.mixed_prompt, bench.decode_prompt or the outputs."
+        )
+    return context
+
+
+def bench_engine(trial: Trial, source: ModelSource, report: Report) -> EngineSpeed:
+    config, bench = trial.config, trial.config.bench
+    short, long = bench.decode_outputs
+    on_gpu = config.device == "cuda"
+    started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
+    engines = Engines(config, source)
+    weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
+    engine, _ = engines.build(trial, decoding_role(config, checked_context(config, source)))
+    if on_gpu:
+        torch.cuda.synchronize()
+    ready_s = time.perf_counter() - started
+    if engine.kv.pools[0].pages < max(bench.batches) * pages_for(
+        bench.decode_prompt + long, config.kv.page_size
+    ):
+        raise BadInput(
+            f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use smaller batches."
+        )
+
+    def seconds(requests: int, prompt: int, output: int, concurrency: int, share_done: float) -> float:
+        lengths = {"requests": requests, "prompt_tokens": prompt, "max_tokens": output, "length_spread": 0.0}
+        workload = config.workload.model_copy(update={"name": "synthetic", **lengths})
+        conversations = build_conversations(workload, source, config.seed)
+        records = run_closed_loop(engine, conversations, concurrency, lambda _: report(share_done))
+        return max(record.finished_s for record in records)
+
+    seconds(max(bench.batches), bench.decode_prompt, short, max(bench.batches), 0)  # a warm-up
+    decode_ms = {}
+    for done, batch in enumerate(bench.batches):
+        share_done = done / (len(bench.batches) + 1)
+        more, fewer = (seconds(batch, bench.decode_prompt, n, batch, share_done) for n in (long, short))
+        if more <= fewer:
+            raise RuntimeError(
+                f"{long} tokens took no longer than {short}, so the step's time is lost in noise"
+            )
+        decode_ms[batch] = 1e3 * (more - fewer) / (long - short)
+    share_done = len(bench.batches) / (len(bench.batches) + 1)
+    mixed = seconds(
+        bench.mixed_requests, bench.mixed_prompt, bench.mixed_output, bench.mixed_concurrency, share_done
+    )
+    return EngineSpeed(decode_ms, bench.mixed_requests * bench.mixed_output / mixed, weight_bytes, ready_s)
