@@ -1,6 +1,7 @@
 """One decode step's MXFP8 GEMMs as a single CUDA graph over distinct weights, beside cuBLAS and Marlin."""
 
 import importlib.util
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from servetune.kernels.launch import describe_gpu
 from servetune.kernels.mxfp8 import Mxfp8
 from servetune.kernels.timing import capture, device_ms
 
-_ROUNDS = 5
+_ROUNDS = 9
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ class GemmReplay:
 
     def contest(self, rows: int) -> tuple[dict[str, float], dict[str, float]]:
         """Each contender's milliseconds, and its worst error against the float64 product of its operands."""
+        torch.cuda.empty_cache()  # the pools of the last contest's graphs
         one_of_each = {weight.wide.shape: weight for weight in self._weights}
         graphs, errors = {}, {}
         for name, contender in self._contenders(rows).items():
@@ -62,7 +64,9 @@ class GemmReplay:
             errors[name] = max(
                 checked_error(outputs[s], contender.reference(w)) for s, w in one_of_each.items()
             )
-        rounds = [{name: device_ms(g.replay, 3) for name, g in graphs.items()} for _ in range(_ROUNDS)]
+        # A power-hungry contender slows the next, so each round has an order of its own.
+        orders = (random.Random(seed).sample(list(graphs), len(graphs)) for seed in range(_ROUNDS))
+        rounds = [{name: device_ms(graphs[name].replay, 3) for name in order} for order in orders]
         times = {name: statistics.median(timed[name] for timed in rounds) for name in graphs}
         return times | {"floor": self._floor_ms()}, errors
 

@@ -40,6 +40,7 @@ class GemmTrial:
 
     def __init__(self, shape: Shape, activations: Activations, device: torch.device) -> None:
         self._activations = activations
+        self._graph: torch.cuda.CUDAGraph | None = None
         self._x = random_matrix(shape.m, shape.k, device)
         weight = mxfp8.quantize(random_matrix(shape.n, shape.k, device))
         self._reference = gemm_reference(self._x, weight, activations)
@@ -57,7 +58,9 @@ class GemmTrial:
         def launch_all() -> None:
             outputs[:] = [gemm_triton(self._x, weight, self._activations, tile) for weight in self._weights]
 
-        milliseconds = device_ms(capture(launch_all).replay, repeats)
+        # A dead graph's memory is not used again, so each takes over the pool of the one before.
+        self._graph = capture(launch_all, self._graph.pool() if self._graph else None)
+        milliseconds = device_ms(self._graph.replay, repeats)
         # Launches overlap in a graph, so a race may show only there.
         if not (torch.stack(outputs) == alone).all():
             raise WrongResult("its result in a graph differs from its result alone")

@@ -169,3 +169,14 @@ def test_a_tile_that_goes_wrong_only_in_a_graph_is_never_timed(monkeypatch, devi
     monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", racy)
     with pytest.raises(WrongResult, match="in a graph"):
         GemmTrial(Shape(4, 512, 512), "bf16", device).microseconds(Tile("widen", 8, 64, 1, 1, 4, 3))
+
+
+@pytest.mark.gpu
+def test_many_trials_take_no_more_memory_than_a_few(device):
+    shape = Shape(128, 4096, 512)
+    trial, tile = GemmTrial(shape, "bf16", device), default_tile(shape, launch.describe_gpu(device))
+    reserved = []
+    for _ in range(12):
+        trial.microseconds(tile)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]

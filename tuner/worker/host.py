@@ -127,6 +127,7 @@ class Host:
     def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
         if (shape, activations) not in self._gemm_trials:
             self._gemm_trials.clear()  # operands take hundreds of megabytes, so only the latest are kept
+            torch.cuda.empty_cache()  # nothing else frees the pool of their graphs
             self._gemm_trials[shape, activations] = GemmTrial(shape, activations, torch.device("cuda"))
         try:
             return self._gemm_trials[shape, activations].microseconds(tile)
