@@ -230,7 +230,8 @@ def _compare(result: Result) -> Iterator[RenderableType]:
     first, *others = result["sides"]
     yield from _heading(result)
     for side in others:
-        table = new_table("metric", first["name"], side["name"], "change", "95% interval")
+        values = (s["name"].partition("=")[2] for s in (first, side))
+        table = new_table(result["config"]["compare"]["key"], *values, "change", "95% interval")
         for key, label in _METRICS.items():
             if key in first["metrics"] or key in side["metrics"]:
                 change = side["change"].get(key)
@@ -244,11 +245,16 @@ def _compare(result: Result) -> Iterator[RenderableType]:
         for key, (before, after) in side["config_difference"].items():
             yield Text(f"{key}: {json.dumps(before)} -> {json.dumps(after)}")
         gain = side["change"]["output_tok_s"]
-        verdict = (
-            "is faster than" if gain["low"] > 0 else "is slower than" if gain["high"] < 0 else "is level with"
+        pace = (
+            "faster"
+            if gain["low"] > 0
+            else "slower"
+            if gain["high"] < 0
+            else "no different, within the noise"
         )
+        repeats = len(side["repeats"])
         yield Text(
-            f"{side['name']} {verdict} {first['name']} ({len(side['repeats'])} interleaved repeats).", "bold"
+            f"Against {first['name']}, {side['name']} is {pace} ({repeats} interleaved repeats).", "bold"
         )
     yield from _gates(result)
     for side in result["sides"]:

@@ -1,12 +1,15 @@
 """Checks and times MXFP8 GEMM tiles on random operands."""
 
 import math
+from functools import cache
 
 import torch
+from triton.errors import TritonError
 
 from servetune.kernels import mxfp8
 from servetune.kernels.gemm import gemm_reference, gemm_triton
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.kernels.gemm_rules import default_tile
+from servetune.kernels.gemm_tiles import Activations, Gpu, Shape, Tile
 from servetune.kernels.mxfp8 import Mxfp8
 from servetune.kernels.timing import capture, device_ms
 
@@ -33,6 +36,19 @@ def checked_error(out: torch.Tensor, reference: torch.Tensor, tolerance: float =
     if strays or not error < tolerance:
         raise WrongResult(f"relative error {error:.1e} (limit {tolerance:.0e}), {strays} elements far off")
     return error
+
+
+@cache
+def default_tiles_fault(gpu: Gpu, dtype: torch.dtype, device: torch.device) -> str | None:
+    """What goes wrong with the default tiles on this GPU, for few rows or for many. None if nothing does."""
+    weight = mxfp8.quantize(random_matrix(128, 1024, device))
+    for rows in (8, 128):
+        x, tile = random_matrix(rows, 1024, device).to(dtype), default_tile(Shape(rows, *weight.shape), gpu)
+        try:
+            checked_error(gemm_triton(x, weight, "bf16", tile), gemm_reference(x, weight, "bf16"))
+        except (TritonError, WrongResult, RuntimeError) as error:  # a compiler pass fails with the last
+            return f"{tile} failed on {gpu.name} with {type(error).__name__}: {error}"
+    return None
 
 
 class GemmTrial:

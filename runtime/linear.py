@@ -9,6 +9,7 @@ import torch
 from servetune.kernels.gemm import gemm_dense, gemm_native, gemm_triton
 from servetune.kernels.gemm_rules import default_tile
 from servetune.kernels.gemm_tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
+from servetune.kernels.gemm_trial import default_tiles_fault
 from servetune.kernels.launch import describe_gpu
 from servetune.kernels.mxfp8 import Mxfp8, widen
 
@@ -57,7 +58,9 @@ def triton_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
         return "the Triton GEMM needs a GPU"
     if dtype != torch.bfloat16:
         return "the Triton GEMM needs model.dtype=bfloat16"
-    return None
+    gpu = describe_gpu(device)
+    # The kernels have been run on Hopper. Elsewhere they are only known to compile.
+    return None if gpu.capability == 90 else default_tiles_fault(gpu, dtype, device)
 
 
 def route_gemms(

@@ -62,6 +62,7 @@ class Judge:
             {
                 "arm.name": "aggregated",
                 "graphs.batch_sizes": [],
+                "engine.prefill_graphs": [],
                 "draft.kv": "separate",
                 "workload.concurrency": max(config.workload.concurrency, config.engine.max_batch),
                 "workload.warm_up": max(config.workload.warm_up, 1),

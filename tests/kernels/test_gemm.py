@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,13 @@ from servetune.kernels import launch, mxfp8
 from servetune.kernels.gemm import gemm_native, gemm_reference, gemm_triton
 from servetune.kernels.gemm_rules import default_tile, legal_tiles, objection
 from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.gemm_trial import GemmTrial, WrongResult, checked_error, random_matrix
+from servetune.kernels.gemm_trial import (
+    GemmTrial,
+    WrongResult,
+    checked_error,
+    default_tiles_fault,
+    random_matrix,
+)
 from servetune.kernels.mxfp8 import Mxfp8
 from some_gpus import GPUS, H100
 
@@ -127,6 +134,13 @@ def test_the_gpu_the_shape_and_the_mode_limit_the_designs(name, k, plain, with_m
         return {tile.design for tile in legal_tiles(Shape(32, 6144, k), activations, GPUS[name])}
 
     assert (designs("bf16"), designs("mxfp8")) == (plain, plain | with_mxfp8_activations)
+
+
+def test_the_check_of_a_new_gpu_names_a_wrong_result(monkeypatch, device, dtype):
+    check_afresh = partial(default_tiles_fault.__wrapped__, GPUS["A100"], dtype, device)
+    assert check_afresh() is None
+    monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02)
+    assert "failed on A100 with WrongResult" in check_afresh()
 
 
 def test_a_hopper_tile_is_refused_elsewhere():

@@ -9,6 +9,7 @@ from servetune.runtime.sampling import Sampling
 from servetune.runtime.step_costs import HeldBatch, step_costs
 from servetune.runtime.teacher_forcing import run_over
 from servetune.tuner.spaces.graphs import default_sizes
+from some_gpus import GPUS
 from tiny_models import SMOLLM2, generate, load, make_engine, random_prompts
 
 
@@ -115,6 +116,14 @@ def test_without_a_gpu_the_backend_falls_back_and_says_why(backend):
     routes = route_gemms(backend, "mxfp8", {}, torch.bfloat16, torch.device("cpu"))
     assert routes.in_graphs == routes.eager == NativeGemm("mxfp8")
     assert routes.fallback == "the Triton GEMM needs a GPU"
+
+
+@pytest.mark.parametrize("fault", [None, "it failed"])
+def test_another_gpu_falls_back_only_if_its_default_tiles_fail(fault, monkeypatch):
+    monkeypatch.setattr("servetune.runtime.linear.describe_gpu", lambda _: GPUS["A100"])
+    monkeypatch.setattr("servetune.runtime.linear.default_tiles_fault", lambda *_: fault)
+    routes = route_gemms("auto", "bf16", {}, torch.bfloat16, torch.device("cuda"))
+    assert (type(routes.in_graphs), routes.fallback) == (NativeGemm if fault else TritonGemm, fault)
 
 
 @pytest.mark.gpu

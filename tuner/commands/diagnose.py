@@ -146,6 +146,8 @@ def _settings(config: Config) -> Iterator[Variant]:
     """Changes that keep the head and the arm."""
     if config.graphs.batch_sizes:
         yield Variant("padded or exact", "graphs.padding", {"graphs.padding": not config.graphs.padding})
+    if config.engine.prefill_graphs:
+        yield Variant("prefill graphs", "engine.prefill_graphs", {"engine.prefill_graphs": []})
     yield Variant(
         "draft KV path", "draft.kv", {"draft.kv": "unified" if config.draft.kv == "separate" else "separate"}
     )
