@@ -250,7 +250,7 @@ def _compare(result: Result) -> Iterator[RenderableType]:
             if gain["low"] > 0
             else "slower"
             if gain["high"] < 0
-            else "no different, within the noise"
+            else "not shown to be faster or slower"
         )
         repeats = len(side["repeats"])
         yield Text(

@@ -14,7 +14,7 @@ DESIGNS = {
     "H100": {"skinny", "widen", "diagonal", "ring", "stream"},
     "B200": {"skinny", "widen", "diagonal", "scaled"},
 }
-LAYER_OPS = {"attention", "widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
+LAYER_OPS = {"widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -29,7 +29,10 @@ def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path
     done = subprocess.run([sys.executable, script, name], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} >= {f"_{op}_kernel" for op in LAYER_OPS}
+    assert {kernel["name"] for kernel in kernels} >= {
+        "attention_kernel",
+        *(f"_{op}_kernel" for op in LAYER_OPS),
+    }
     gemms = [kernel for kernel in kernels if "design" in kernel and not kernel["name"].startswith("_")]
     assert {kernel["design"] for kernel in gemms} == DESIGNS[name]
     assert "cp.async" in gemms[0]["features"]
@@ -37,7 +40,7 @@ def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= ((kernel in gemms and kernel["rule"]) or gpu.shared_bytes), kernel
         assert ("griddepcontrol.wait" in kernel["features"]) == (gpu.capability >= 90), kernel
-        assert ("mma" in kernel["features"]) == (kernel in gemms or kernel["name"] == "_attention_kernel"), (
+        assert ("mma" in kernel["features"]) == (kernel in gemms or kernel["name"] == "attention_kernel"), (
             kernel
         )
         assert ("block_scale" in kernel["features"]) == (kernel["name"] == "scaled"), kernel

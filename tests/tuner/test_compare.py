@@ -150,3 +150,14 @@ def test_intervals_cover_the_true_changes_as_often_as_they_claim():
             covered[name] += changes[name].low < truth[name] < changes[name].high
         assert changes["acceptance_rate"].high < 0
     assert all(88 <= count < 100 for count in covered.values()), covered
+
+
+def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(servetune, checkpoints, result):
+    variable = ["compare.key=gemm.backend", "compare.values=[native,auto]"]
+    arguments = [f"model.path={checkpoints('llama')}", *SMALL, *variable, "out=sweep"]
+    outcome = servetune("compare", "-m", "model.quantization=none,mxfp8", *arguments)
+    assert outcome.code == 0, outcome.stderr
+    plain, quantized = result("sweep/0"), result("sweep/1")
+    assert (len(plain["notes"]), "no MXFP8 layer" in plain["notes"][0], quantized["notes"]) == (1, True, [])
+    assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ["native", "auto"]}
+    assert quantized["sides"][1]["gemm"]["fallback"] == "the Triton GEMM needs a GPU"

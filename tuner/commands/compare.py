@@ -126,6 +126,8 @@ def _trial(job: Job, side: _Side) -> Trial:
     tiles, notes = side.tile_source.usable(side.loaded.mxfp8_weights, job.environment)
     if side.config.fault != job.config.fault and side.config.fault != "none":
         notes.append(f"{side.name} injects a deliberate defect.")
+    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.mxfp8_weights:
+        notes.append("The model has no MXFP8 layer, so all sides run alike. Use model.quantization=mxfp8.")
     for note in notes:
         if note not in job.notes:
             job.note(note)
