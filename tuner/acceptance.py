@@ -29,22 +29,29 @@ def ratio_influence(numerators: np.ndarray, denominators: np.ndarray) -> np.ndar
     return numerators / numerators.mean() - denominators / denominators.mean()
 
 
+def tokens_and_rounds(
+    requests: Iterable[RequestRecord], keep: Callable[[Round], bool] = lambda _: True
+) -> tuple[np.ndarray, np.ndarray]:
+    """By conversation, in the order of their first requests."""
+    produced: dict[int, list[int]] = defaultdict(list)
+    for request in requests:
+        produced[request.conversation] += [1 + r.accepted for r in request.rounds if keep(r)]
+    return np.array(list(map(sum, produced.values()))), np.array(list(map(len, produced.values())))
+
+
 def pooled(
     requests: Iterable[RequestRecord], draft_length: int, keep: Callable[[Round], bool] = lambda _: True
 ) -> Acceptance | None:
     """None if no round is kept."""
-    by_conversation: dict[int, list[int]] = defaultdict(list)
-    for request in requests:
-        by_conversation[request.conversation] += [1 + r.accepted for r in request.rounds if keep(r)]
-    counts = [(sum(tokens), len(tokens)) for tokens in by_conversation.values() if tokens]
-    if not counts:
+    tokens, rounds = tokens_and_rounds(requests, keep)
+    if not rounds.any():
         return None
-    tokens, rounds = np.array(counts).T
+    tokens, rounds = tokens[rounds > 0], rounds[rounds > 0]
     length = float(tokens.sum() / rounds.sum())
     lengths = rates = None
-    if len(counts) > 1:
+    if len(rounds) > 1:
         margin = float(
-            stats.t.ppf(0.975, len(counts) - 1) * length * stats.sem(ratio_influence(tokens, rounds))
+            stats.t.ppf(0.975, len(rounds) - 1) * length * stats.sem(ratio_influence(tokens, rounds))
         )
         lengths = max(length - margin, 1.0), min(length + margin, 1.0 + draft_length)
         rates = (lengths[0] - 1) / draft_length, (lengths[1] - 1) / draft_length

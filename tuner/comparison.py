@@ -1,12 +1,11 @@
 """How one side of a matched comparison differs from the first: in its config, and in its metrics."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from servetune.tuner.acceptance import ratio_influence
+from servetune.tuner.acceptance import ratio_influence, tokens_and_rounds
 from servetune.tuner.config import Config, flatten
 from servetune.tuner.gain import Gain, gain_with_interval, paired_gain
 from servetune.tuner.metrics import derive
@@ -34,13 +33,15 @@ def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -
 
 def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
     """Paired by conversation. Greedy repeats accept the same drafts, so their spread would say nothing."""
-    sides = [_accepted_and_rounds(side) for side in (first, other)]
+    sides = [tokens_and_rounds(r for run in side for r in run.requests) for side in (first, other)]
     if not all(rounds.any() and len(rounds) > 1 for _, rounds in sides):
         return {}
     lengths = [side[0].draft_length for side in (first, other)]
     ratios = {
-        "acceptance_length": [(accepted + rounds, rounds) for accepted, rounds in sides],
-        "acceptance_rate": [(a, rounds * length) for (a, rounds), length in zip(sides, lengths, strict=True)],
+        "acceptance_length": sides,
+        "acceptance_rate": [
+            (tokens - rounds, rounds * n) for (tokens, rounds), n in zip(sides, lengths, strict=True)
+        ],
     }
     changes = {}
     for name, (before, after) in ratios.items():
@@ -48,11 +49,3 @@ def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measuremen
             log_ratio = np.log(after[0].sum() / after[1].sum() * before[1].sum() / before[0].sum())
             changes[name] = gain_with_interval(log_ratio, ratio_influence(*after) - ratio_influence(*before))
     return changes
-
-
-def _accepted_and_rounds(repeats: Sequence[Measurement]) -> tuple[np.ndarray, np.ndarray]:
-    """By conversation, in the workload's order."""
-    accepted: dict[int, list[int]] = defaultdict(list)
-    for request in (request for measurement in repeats for request in measurement.requests):
-        accepted[request.conversation] += [r.accepted for r in request.rounds]
-    return np.array(list(map(sum, accepted.values()))), np.array(list(map(len, accepted.values())))

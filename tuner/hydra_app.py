@@ -5,7 +5,6 @@ machinery one level down.
 """
 
 import argparse
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,7 +33,7 @@ from servetune.tuner import auto, run_folder
 from servetune.tuner.config import absolute, unknown_key
 from servetune.tuner.console import say
 from servetune.tuner.exports.native import literal
-from servetune.tuner.overrides import key_of, quote_paths, quoted
+from servetune.tuner.overrides import as_typed, key_of, quote_paths, quoted
 
 # Takes the command, and a function that gives the job's config. Returns the job's exit code.
 JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]
@@ -134,7 +133,7 @@ def recompose(key: str, value: object, named_in: str) -> dict[str, Any]:
     overrides = [override for override in hydra.overrides.task if key_of(override) != key]
     if key == "gemm.tiles":
         value = _tile_table(value, named_in, overrides)
-    overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else json.dumps(value)}")
+    overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else as_typed(value)}")
     with _explained():
         composed = _loader().load_configuration(hydra.job.config_name, overrides, RunMode.RUN)
         with open_dict(composed):

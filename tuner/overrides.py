@@ -1,5 +1,6 @@
 """Paths as people type them. Hydra's grammar refuses `~/x`, `données` and `run(1)`, and reads `007` as 7."""
 
+import json
 import re
 
 _PATH_KEYS = (
@@ -10,6 +11,11 @@ _PATH_KEYS = (
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def as_typed(value: object) -> str:
+    """A value as it stands after the `=` of an override."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def quoted(text: str) -> str:

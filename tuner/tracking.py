@@ -1,6 +1,5 @@
 """MLflow, on SQLite under `home`."""
 
-import json
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 from filelock import FileLock
 
 from servetune.tuner.config import flatten
+from servetune.tuner.overrides import as_typed
 from servetune.tuner.stores import create_once, sqlite_url
 
 # MLflow reads this when it is imported.
@@ -55,7 +55,7 @@ class TrackedRun:
             metrics=[
                 Metric(key, value, now, 0) for key, value in (metrics or {}).items() if value is not None
             ],
-            params=[Param(key, _text(value)) for key, value in flatten(params or {}).items()],
+            params=[Param(key, as_typed(value)) for key, value in flatten(params or {}).items()],
         )
 
     def tag(self, key: str, value: str) -> None:
@@ -69,10 +69,6 @@ class TrackedRun:
         self._client.log_artifact(self.id, str(file))
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
 @contextmanager
 def tracked_run(home: Path, name: str, tags: Mapping[str, Any]) -> Iterator[TrackedRun]:
     """A top-level run. Its children inherit its tags."""
@@ -83,7 +79,7 @@ def tracked_run(home: Path, name: str, tags: Mapping[str, Any]) -> Iterator[Trac
         experiment = found.experiment_id if found else _create_experiment(client, home)
         if found and found.lifecycle_stage == "deleted":  # its name cannot be used again
             client.restore_experiment(experiment)
-    flat_tags = {key: _text(value) for key, value in flatten(tags).items()}
+    flat_tags = {key: as_typed(value) for key, value in flatten(tags).items()}
     with TrackedRun(client, experiment, name, flat_tags) as run:
         yield run
 

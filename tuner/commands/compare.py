@@ -1,6 +1,5 @@
 """`servetune compare`: configs that differ in one variable, measured in turns on identical requests."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +16,7 @@ from servetune.tuner.console import results
 from servetune.tuner.gates import floor_gates, junit_xml
 from servetune.tuner.job import Job, open_job
 from servetune.tuner.metrics import derive
+from servetune.tuner.overrides import as_typed
 from servetune.tuner.tile_table import TileSource
 from servetune.tuner.trial import GateFailed, Measurement, Trial
 
@@ -98,15 +98,11 @@ def _variants(given: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
         )
     return [
         (
-            f"{key}={_as_typed(value)}",
+            f"{key}={as_typed(value)}",
             hydra_app.recompose(key, value, "compare.values") | {"out": given["out"]},
         )
         for value in given["compare"]["values"]
     ]
-
-
-def _as_typed(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _check_they_differ(names: Sequence[str], configs: Sequence[Config]) -> None:

@@ -4,7 +4,6 @@ Each variant is held against a control with its own head, so that a weaker head 
 nor a fault for a weaker head.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from servetune.tuner.gates import paired_gates
 from servetune.tuner.job import Job, succeeded
 from servetune.tuner.judge import Judge, Judged, open_judged_job
 from servetune.tuner.metrics import derive
-from servetune.tuner.overrides import quoted
+from servetune.tuner.overrides import as_typed, quoted
 from servetune.tuner.reference import counts_of
 from servetune.tuner.spaces.graphs import sizes_above
 from servetune.tuner.trial import Failure, Trial
@@ -34,12 +33,10 @@ class Variant:
 
     @property
     def overrides(self) -> list[str]:
-        def written(key: str, value: Any) -> str:
-            if isinstance(value, str):
-                return quoted(value) if key == "draft.path" else value
-            return json.dumps(value, separators=(",", ":"))
-
-        return [f"{_GROUPS.get(key, key)}={written(key, value)}" for key, value in self.changes.items()]
+        return [
+            f"{_GROUPS.get(key, key)}={quoted(value) if key == 'draft.path' else as_typed(value)}"
+            for key, value in self.changes.items()
+        ]
 
 
 def run(given: Mapping[str, Any]) -> None:
