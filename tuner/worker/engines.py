@@ -65,8 +65,14 @@ def generation_role_type(config: Config) -> type[GenerationRole]:
     return faults.DropsDraftKV if config.fault == "drop_draft_kv" else GenerationRole
 
 
+def _check_kv_dtype(config: Config) -> None:
+    if config.kv.dtype == "fp8" and config.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
+
+
 class Engines:
     def __init__(self, config: Config, source: ModelSource) -> None:
+        _check_kv_dtype(config)
         self._source = source
         device = torch.device(config.device)
         quantized = config.model.quantization == "mxfp8"
@@ -95,12 +101,7 @@ class Engines:
 
         Pages beyond what a full batch of the longest request takes would never be touched.
         """
-        if (
-            config.kv.dtype == "fp8"
-            and config.device == "cuda"
-            and torch.cuda.get_device_capability() < (8, 9)
-        ):
-            raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
+        _check_kv_dtype(config)  # configs that share these weights may differ in it
         head, settings = self.head(config.draft), role.settings
         geometries = {**self.model.kv_groups, **(head.kv_groups if head else {})}
         layout = KVLayout(
