@@ -103,16 +103,14 @@ def _hopper_default(shape: Shape, gpu: Gpu) -> Tile:
 def _hopper_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
     """Each takes over half the shared memory. Chained launches could put two smaller ones on one
     multiprocessor, and then a tile's time would depend on the kernel before it."""
-    block_m = min(shape.bucket().m, 128)
+    rows = min(shape.bucket().m, 128)
+    heights = (rows, rows // 2, rows // 4) if rows == 128 else (rows, rows // 2)
     splits: list[tuple[Design, int]] = [("stream", 1), *(("ring", k) for k in range(1, _MOST_SPLITS + 1))]
-    for (design, split_k), block_n, unroll, stages in itertools.product(
-        splits, (64, 128), (1, 2, 4), (2, 3, 4, 5, 6, 7, 8, 10, 12)
+    for (design, split_k), block_m, block_n, unroll, stages in itertools.product(
+        splits, heights, (64, 128), (1, 2, 3, 4), range(2, 21)
     ):
         tile = Tile(design, block_m, block_n, unroll, split_k, block_n // 16, stages)
-        programs = tile.blocks(shape)[0] * tile.programs(shape, gpu)
-        in_one_wave = programs <= gpu.multiprocessors or split_k == 1
-        busy = 2 * programs >= gpu.multiprocessors or shape.n * shape.k < _SMALL_WEIGHT
-        if in_one_wave and busy and 2 * shared_bytes(tile, shape) > gpu.shared_bytes + 8192:
+        if 2 * shared_bytes(tile, shape) > gpu.shared_bytes + 8192:
             yield tile
 
 
