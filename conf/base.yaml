@@ -54,6 +54,8 @@ workload:
   path: null
   requests: auto
   concurrency: auto
+  rate: null
+  burstiness: 1.0
   max_tokens: auto
   prompt_tokens: auto
   length_spread: 0.0
@@ -62,6 +64,11 @@ workload:
   ignore_eos: false
   chat_template: true
   warm_up: 2
+
+goodput:
+  ttft_ms: null
+  tpot_ms: null
+  latency_ms: null
 
 probes:
   logit_requests: auto
@@ -73,18 +80,47 @@ gates:
   min_gsm8k_accuracy: null
   min_choice_accuracy: null
   min_logit_agreement: null
+  max_ttft_ms_p50: null
+  max_ttft_ms_p99: null
+  max_tpot_ms_p50: null
+  max_tpot_ms_p99: null
+  max_memory_gb: null
+  max_graph_memory_mb: null
+  max_capture_s: null
   reference: null
   record: null
   tolerance: 0.01
   alpha: 0.02
 
 search:
+  objective: auto
+  sampler: tpe
   trials: auto
-  tile_trials: 32
   max_graphs: 8
+  banned_sizes: []
+  paddings: [true, false]
   draft_lengths: [2, 3, 4, 5]
+  max_batches: auto
+  prefill_chunks: auto
+  concurrencies: auto
+  tile_sampler: model
+  tile_trials: 32
+  tile_designs: null
+  prune: true
+  finalists: auto
   confirm_repeats: auto
   timeout_s: null
+  study: null
+  storage: null
+
+tracking:
+  uri: null
+  experiment: servetune
+
+cluster:
+  address: null
+  workers: null
+  device: null
 
 compare:
   key: null

@@ -90,6 +90,10 @@ class Engine:
     def idle(self) -> bool:
         return self.scheduler.idle and self._launched is None
 
+    @property
+    def graph_bytes(self) -> int:
+        return self.graphs.replays.nbytes + self.prefill_graphs.replays.nbytes
+
     def submit(self, request: Request, install: Callable[[int], None] | None = None) -> None:
         """For a request that was prefilled elsewhere, `install` fills the slot that it is given."""
         if not request.prompt or request.max_tokens < 1:

@@ -1,6 +1,8 @@
 """Decode graphs for a list of batch sizes. On the CPU the same padded program runs in place of a replay."""
 
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -10,16 +12,35 @@ from servetune.runtime.linear import Gemm
 from servetune.runtime.step import StepProgram, StepResult
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What one graph takes."""
+
+    scratch_bytes: int = 0  # while it runs, in the pool that all share
+    result_bytes: int = 0
+    capture_s: float = 0.0  # without the warm-up run, which may compile
+
+
 class Replays:
     """A graph of `work` for each size. They share a pool, so a result holds until the next run of any."""
 
     def __init__(self, work: Callable[[int], StepResult], sizes: Sequence[int], device: torch.device) -> None:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._results: dict[int, StepResult] = {}
-        if device.type == "cuda":
+        self.footprints = dict.fromkeys(sizes, Footprint())
+        self.pool_bytes = self.driver_bytes = 0
+        if device.type == "cuda" and sizes:
+            used, reserved = _memory_in_use()
             pool = torch.cuda.graph_pool_handle()
             for size in sorted(sizes, reverse=True):  # so that the others fit in the largest one's memory
                 self._capture(work, size, pool)
+            used_now, reserved_now = _memory_in_use()
+            self.pool_bytes = max(reserved_now - reserved, 0)
+            self.driver_bytes = max(used_now - used - self.pool_bytes, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pool_bytes + self.driver_bytes
 
     def run(self, size: int) -> StepResult | None:
         """None on the CPU, which has no graphs."""
@@ -28,11 +49,28 @@ class Replays:
         return self._results.get(size)
 
     def _capture(self, work: Callable[[int], StepResult], size: int, pool: object) -> None:
+        started, held = 0.0, 0
+
         def run() -> None:
+            nonlocal started, held
+            self._results.pop(size, None)
+            torch.cuda.reset_peak_memory_stats()
+            started, held = time.perf_counter(), torch.cuda.memory_allocated()
             self._results[size] = work(size)
 
         self._graphs[size] = capture(run, pool)
         self._graphs[size].replay()  # the first replay uploads the graph, and no request should pay for it
+        after = torch.cuda.memory_allocated()
+        scratch = torch.cuda.max_memory_allocated() - after
+        self.footprints[size] = Footprint(scratch, after - held, time.perf_counter() - started)
+
+
+def _memory_in_use() -> tuple[int, int]:
+    """On the whole device, and in torch's allocator."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free, torch.cuda.memory_reserved()
 
 
 class DecodeGraphs:
@@ -46,7 +84,7 @@ class DecodeGraphs:
         largest = max(sizes, default=0)
         self._slots = upload([program.table.padding_slot] * largest, self._device)
         self._query_starts = upload(range(largest + 1), self._device) * self._query_length
-        self._replays = Replays(self.run_uncaptured, sizes, self._device)
+        self.replays = Replays(self.run_uncaptured, sizes, self._device)
 
     def size_for(self, batch: int) -> int | None:
         """The graph that serves a batch, or None if the batch runs eagerly."""
@@ -57,7 +95,7 @@ class DecodeGraphs:
         """The result has `size` rows."""
         padded = [*slots, *[self._program.table.padding_slot] * (size - len(slots))]
         self._slots[:size] = upload(padded, self._device)
-        return self._replays.run(size) or self.run_uncaptured(size)
+        return self.replays.run(size) or self.run_uncaptured(size)
 
     def run_uncaptured(self, size: int) -> StepResult:
         """What a graph holds, launched op by op on the slots of the last replay."""

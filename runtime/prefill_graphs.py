@@ -25,7 +25,7 @@ class PrefillGraphs:
         self._rows = min(program.table.padding_slot, _MOST_ROWS)
         self._slots = upload([program.table.padding_slot] * (self._rows + 1), self._device)
         self._starts = upload([0] * (self._rows + 2), self._device)
-        self._replays = Replays(self.run_uncaptured, self._sizes, self._device)
+        self.replays = Replays(self.run_uncaptured, self._sizes, self._device)
 
     def size_for(self, query_lengths: Sequence[int]) -> int | None:
         """The graph that serves a step, or None if the step runs eagerly."""
@@ -37,7 +37,7 @@ class PrefillGraphs:
         starts = [*accumulate([*query_lengths, *[0] * unused], initial=0)]
         self._slots[:-1] = upload([*slots, *[self._program.table.padding_slot] * unused], self._device)
         self._starts[:-1] = upload(starts, self._device)
-        return self._replays.run(size) or self.run_uncaptured(size)
+        return self.replays.run(size) or self.run_uncaptured(size)
 
     def run_uncaptured(self, size: int) -> StepResult:
         """What a graph holds, launched op by op on the rows of the last replay."""

@@ -29,6 +29,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if wanted(item)]
 
 
+@pytest.fixture(autouse=True)
+def own_gpu_locks(tmp_path_factory, monkeypatch):
+    """Tests time nothing, so they need not wait for each other's GPU."""
+    monkeypatch.setenv("SERVETUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+
+
 @pytest.fixture
 def device(request):
     import torch

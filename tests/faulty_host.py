@@ -10,10 +10,10 @@ class Host:
     def __init__(self, report, connection):
         self.report, self.config = report, None
 
-    def load(self, config):
-        self.config = config
+    def open_model(self, model):
+        self.config = model
 
-    def measure(self, trial):
+    def measure(self, trial, give_up_after_s):
         if trial == "die":
             os.kill(os.getpid(), 9)
         if trial == "raise":

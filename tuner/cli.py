@@ -10,11 +10,12 @@ from typing import Any
 
 from servetune import __version__
 from servetune.runtime.errors import BadInput
+from servetune.tuner.urls import with_urls_redacted
 
 DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 _COMMANDS = {
-    "tune": "Search tiles, graph list and draft length; confirm the winner; write best.yaml",
+    "tune": "Search tiles, graph list and serving knobs; confirm the winner; write best.yaml",
     "measure": "Run one configuration; with -m, sweep over several",
     "compare": "Measure values of one variable in turns, and report the differences",
     "diagnose": "Find the variable behind a drop in acceptance",
@@ -24,6 +25,7 @@ _COMMANDS = {
     "bench gemm": "Time the MXFP8 GEMM beside cuBLAS and Marlin (needs a GPU)",
     "bench engine": "Time decode steps and a mixed workload",
     "ui": "Start the MLflow UI on loopback",
+    "sync": "Send MLflow the runs that it missed while it was down",
 }
 _COMMAND_LINES = "\n".join(f"  {name:<14}{text}" for name, text in _COMMANDS.items())
 _HELP = f"""\
@@ -35,6 +37,7 @@ commands:
 examples:
   servetune tune
   servetune tune model=qwen3_8b model.random_weights=true model.quantization=mxfp8
+  servetune tune workload.rate=20 goodput.ttft_ms=200 search.study=chat
   servetune measure model.path=/models/mine workload.path=prompts.jsonl
   servetune measure -m arm=aggregated,disaggregated draft=mha,gqa
   servetune measure gates.reference=RUN_FOLDER
@@ -102,11 +105,11 @@ def _exit_code(work: Callable[[], int]) -> int:
     try:
         return work()
     except (BadInput, RunFailed) as error:
-        print(f"servetune: error: {error}", file=sys.stderr)
+        print(f"servetune: error: {with_urls_redacted(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
     except GateFailed as failure:
         print(f"servetune: gate failed: {failure}", file=sys.stderr)
         return GATE_FAILED
     except Exception:  # a bug; the other jobs of a sweep still run
-        traceback.print_exc()
+        print(with_urls_redacted(traceback.format_exc()), end="", file=sys.stderr)
         return FAILED

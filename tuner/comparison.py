@@ -11,12 +11,17 @@ from servetune.tuner.gain import Gain, gain_with_interval, paired_gain
 from servetune.tuner.metrics import derive
 from servetune.tuner.trial import Measurement
 
-_TIMED = ("output_tok_s", "total_tok_s", "ttft_ms_p50", "ttft_ms_p99", "tpot_ms_p50", "tpot_ms_p99")
+_TIMED = (
+    *("output_tok_s", "total_tok_s", "goodput_req_s"),
+    *("ttft_ms_p50", "ttft_ms_p99", "tpot_ms_p50", "tpot_ms_p99"),
+)
 
 
 def config_difference(first: Config, other: Config) -> dict[str, list[Any]]:
-    """`bench` follows the model, but has no part in a measurement."""
-    before, after = (flatten(config.model_dump(mode="json", exclude={"bench"})) for config in (first, other))
+    """`bench` and `search` follow other keys, but have no part in a measurement."""
+    before, after = (
+        flatten(config.model_dump(mode="json", exclude={"bench", "search"})) for config in (first, other)
+    )
     return {key: [before[key], after[key]] for key in before if before[key] != after[key]}
 
 
@@ -25,7 +30,7 @@ def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -
     before, after = ([derive(measurement) for measurement in side] for side in (first, other))
     changes = {}
     for name in _TIMED:
-        values = [[value for metrics in side if (value := metrics[name])] for side in (before, after)]
+        values = [[value for metrics in side if (value := metrics.get(name))] for side in (before, after)]
         if all(len(side) == len(first) for side in values):
             changes[name] = paired_gain(*values)
     return changes | _acceptance_changes(first, other)

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from servetune.kernels.gemm_tiles import Activations
+from servetune.kernels.gemm_tiles import Activations, Design
 from servetune.runtime.errors import BadInput
+from servetune.tuner.urls import redacted
 
 MAX_BATCH = 1024
 MAX_DRAFT_LENGTH = 64
@@ -47,6 +48,15 @@ _Dimension = Annotated[int, _whole(1, 1 << 20)]
 _FolderOrHubId = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_hub_id)]
 _DraftLength = Annotated[int, _whole(1, MAX_DRAFT_LENGTH)]
 _Share = Annotated[float | None, _number("a number from 0 to 1, or null", ge=0, le=1)]
+_Limit = Annotated[float | None, _number("a number above 0, or null", gt=0)]
+_Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+_Counts = Annotated[
+    tuple[Annotated[int, _whole(1, 1 << 16)], ...],
+    AfterValidator(_ascending),
+    Field(max_length=64, description=f"a list of up to 64 whole numbers from 1 to {1 << 16}"),
+]
+# The config holds a URL without its credentials, so nothing that stores a config can leak them.
+_Url = Annotated[str, AfterValidator(redacted)]
 
 
 class Frozen(BaseModel):
@@ -103,7 +113,9 @@ class KVConfig(Frozen):
 
 
 class GraphsConfig(Frozen):
-    batch_sizes: BatchSizes
+    batch_sizes: BatchSizes = Field(
+        description=f"trtllm, vllm, sglang, all, or a list of whole numbers from 1 to {MAX_BATCH}"
+    )
     padding: Flag
 
     def __str__(self) -> str:
@@ -123,6 +135,8 @@ class WorkloadConfig(Frozen):
     path: AbsolutePath | None = Field(description="the path of a JSON Lines file")
     requests: int = _whole(1, MAX_REQUESTS)
     concurrency: int = _whole(1, MAX_REQUESTS)
+    rate: float | None = _number("requests a second, from 0.001 up, or null", ge=1e-3)
+    burstiness: float = _number("a number from 0.01 to 1000", ge=0.01, le=1000)
     max_tokens: int = _whole(1, 1 << 24)
     prompt_tokens: int = _whole(1, 1 << 24)
     length_spread: float = _number("a number from 0 to 1", ge=0, le=1)
@@ -133,6 +147,16 @@ class WorkloadConfig(Frozen):
     ignore_eos: Flag
     chat_template: Flag
     warm_up: int = _whole(0, MAX_REQUESTS)
+
+
+class GoodputConfig(Frozen):
+    ttft_ms: _Limit
+    tpot_ms: _Limit
+    latency_ms: _Limit
+
+    @property
+    def is_set(self) -> bool:
+        return any((self.ttft_ms, self.tpot_ms, self.latency_ms))
 
 
 class ProbesConfig(Frozen):
@@ -146,6 +170,13 @@ class GatesConfig(Frozen):
     min_gsm8k_accuracy: _Share
     min_choice_accuracy: _Share
     min_logit_agreement: _Share
+    max_ttft_ms_p50: _Limit
+    max_ttft_ms_p99: _Limit
+    max_tpot_ms_p50: _Limit
+    max_tpot_ms_p99: _Limit
+    max_memory_gb: _Limit
+    max_graph_memory_mb: _Limit
+    max_capture_s: _Limit
     reference: AbsolutePath | None = Field(description="a finished run's folder, or null")
     record: AbsolutePath | None = Field(description="the path of a folder, or null")
     tolerance: float = _number("a number from 0 to 0.5", ge=0, le=0.5)
@@ -153,14 +184,47 @@ class GatesConfig(Frozen):
 
 
 class SearchConfig(Frozen):
+    objective: Literal["throughput", "goodput", "pareto"]
+    sampler: Literal["tpe", "random"]
     trials: int = _whole(1, 100_000)
-    tile_trials: int = _whole(0, 100_000)
     max_graphs: int = _whole(1, MAX_BATCH)
+    banned_sizes: BatchSizes
+    paddings: tuple[Flag, ...] = Field(min_length=1, description="[true], [false] or [true,false]")
     draft_lengths: tuple[_DraftLength, ...] = Field(
         description=f"a list of whole numbers from 1 to {MAX_DRAFT_LENGTH}"
     )
+    max_batches: BatchSizes = Field(max_length=64)
+    prefill_chunks: _Counts
+    concurrencies: _Counts
+    tile_sampler: Literal["model", "tpe", "random"]
+    tile_trials: int = _whole(0, 100_000)
+    tile_designs: tuple[Design, ...] | None = Field(
+        min_length=1, description=f"a list from {', '.join(get_args(Design))}, or null"
+    )
+    prune: Flag
+    finalists: int = _whole(1, 16)
     confirm_repeats: int = _whole(2, 1000)
     timeout_s: float | None = _number("seconds above 0, or null", gt=0)
+    study: _Name | None = Field(description="a name of up to 200 characters, or null")
+    storage: _Url | None = Field(
+        pattern=r"^postgres(ql(\+\w+)?)?://.", description="a URL such as postgresql://HOST/DATABASE, or null"
+    )
+
+
+class TrackingConfig(Frozen):
+    uri: _Url | None = Field(pattern="^https?://.", description="a URL such as http://HOST:5000, or null")
+    experiment: _Name = Field(description="a name of up to 200 characters")
+
+
+class ClusterConfig(Frozen):
+    address: _Url | None = Field(
+        pattern=r"^(auto|local|ray://.+|[^/]+:\d{1,5})$",
+        description="auto, local, HOST:PORT, a ray:// URL, or null",
+    )
+    workers: Annotated[int, _whole(1, 1024)] | None = Field(
+        description="a whole number from 1 to 1024, or null"
+    )
+    device: _Name | None = Field(description="a GPU's name, or null")
 
 
 class DiagnoseConfig(Frozen):
@@ -245,9 +309,12 @@ class Config(Frozen):
     graphs: GraphsConfig
     gemm: GemmConfig
     workload: WorkloadConfig
+    goodput: GoodputConfig
     probes: ProbesConfig
     gates: GatesConfig
     search: SearchConfig
+    tracking: TrackingConfig
+    cluster: ClusterConfig
     compare: CompareConfig
     diagnose: DiagnoseConfig
     train: TrainConfig
@@ -255,6 +322,16 @@ class Config(Frozen):
     worker: WorkerConfig
     ui: UiConfig
     bench: BenchConfig
+
+    @property
+    def kernel_cache(self) -> Path:
+        return self.home / "cache" / "triton"
+
+    @property
+    def gpus(self) -> set[int]:
+        """Those that it serves on, numbered among the visible ones."""
+        apart = self.arm.name == "disaggregated" and self.device == "cuda"
+        return {0, self.context.gpu} if apart else {0}
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -318,4 +395,5 @@ def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config
     if key is None:
         raise BadInput(f"{path[0]} is a section: set the keys in it, which `--cfg job` lists.")
     value = flatten(values).get(key, problem["input"])
+    value = redacted(value) if isinstance(value, str) else value
     raise BadInput(f"{key}: {value!r} is not valid. Use {'auto, or ' * (key in automatic)}{EXPECTED[key]}.")

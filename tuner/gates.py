@@ -1,4 +1,4 @@
-"""Fixed floors, and paired tests of a run's counts against a reference's."""
+"""Fixed limits, and paired tests of a run's counts against a reference's."""
 
 import math
 from collections import defaultdict
@@ -14,13 +14,6 @@ from servetune.tuner.config import GatesConfig
 from servetune.tuner.metrics import Metrics
 from servetune.tuner.reference import Counts
 
-_FLOORED_METRICS = (
-    "acceptance_length",
-    "acceptance_rate",
-    "gsm8k_accuracy",
-    "choice_accuracy",
-    "logit_agreement",
-)
 _MIN_CONVERSATIONS = 3
 _MIN_ROUNDS = 12
 # A test that passes proves its size healthy only if it rules out a drop this large.
@@ -35,7 +28,7 @@ class Gate:
     name: str
     passed: bool
     value: float | None
-    limit: float  # the lowest value that passes
+    limit: float  # the lowest value that passes; the highest, if the name starts with max_
     reference: float | None = None
     graph_size: int | None = None
     conclusive: bool = True
@@ -44,19 +37,33 @@ class Gate:
     def drop(self) -> float:
         return 1 - self.value / self.reference if self.reference and self.value is not None else 0.0
 
+    @property
+    def miss(self) -> float:
+        """How far the value lies on the wrong side of the limit, as a share of it. 0 if it passed."""
+        if self.passed:
+            return 0.0
+        return 1.0 if self.value is None else abs(self.value - self.limit) / (self.limit or 1)
+
     def __str__(self) -> str:
         value = "not measured" if self.value is None else f"{self.value:.3f}"
         against = "" if self.reference is None else f" (the reference has {self.reference:.3f})"
         return f"{self.name} is {value}, and its limit is {self.limit:.3f}{against}"
 
 
-def floor_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
-    floors = {name: getattr(config, f"min_{name}") for name in _FLOORED_METRICS}
-    return [
-        Gate(f"min_{name}", (value := metrics.get(name)) is not None and value >= floor, value, floor)
-        for name, floor in floors.items()
-        if floor is not None
-    ]
+def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
+    """A key is min_ or max_, and then the name of its metric."""
+    gates = []
+    for key, limit in config:
+        side, _, metric = key.partition("_")
+        if side in ("min", "max") and limit is not None:
+            value = metrics.get(metric)
+            passed = value is not None and (value >= limit if side == "min" else value <= limit)
+            gates.append(Gate(key, passed, value, limit))
+    return gates
+
+
+def is_fixed(gate: Gate) -> bool:
+    return gate.name in GatesConfig.model_fields
 
 
 def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence[Counts]) -> list[Gate]:

@@ -5,6 +5,7 @@ machinery one level down.
 """
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,10 +31,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from servetune.runtime.errors import BadInput
 from servetune.tuner import auto, run_folder
-from servetune.tuner.config import absolute, unknown_key
+from servetune.tuner.config import absolute, flatten, unknown_key
 from servetune.tuner.console import say
 from servetune.tuner.exports.native import literal
 from servetune.tuner.overrides import as_typed, key_of, quote_paths, quoted
+from servetune.tuner.urls import URL_KEYS, redacted
 
 # Takes the command, and a function that gives the job's config. Returns the job's exit code.
 JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]
@@ -49,10 +51,13 @@ def dispatch(command: str, arguments: list[str], run_job: JobRunner) -> list[int
     try:
         with _explained():
             hydra = _create_hydra(args)
+            sweeping = args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN
+            if sweeping or args.cfg or args.info:
+                overrides = _without_credentials(hydra, name, overrides)
             if _show(hydra, parser, args, name, overrides):
                 return []
             task = _Task(command, run_job)
-            if args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN:
+            if sweeping:
                 return _sweep(hydra, name, overrides, task)
             return [hydra.run(name, task, [*overrides, "hydra.mode=RUN"]).return_value]
     finally:
@@ -67,6 +72,16 @@ def _create_hydra(args: argparse.Namespace) -> Hydra:
             raise BadInput(f"--config-dir: {folder} is not a folder. Name the folder that holds the config.")
         search_path.prepend("command-line", f"file://{absolute(Path(folder))}", SearchPathQuery("schema"))
     return Hydra.create_main_hydra2("servetune", search_path)
+
+
+def _without_credentials(hydra: Hydra, name: str, overrides: list[str]) -> list[str]:
+    """Hydra and its launchers print and save what they are given, so such URLs go by the environment."""
+    values: Any = OmegaConf.to_container(hydra.compose_config(name, overrides, RunMode.MULTIRUN))
+    for key, url in flatten(values).items():
+        if key in URL_KEYS and isinstance(url, str) and "${" not in url and redacted(url) != url:
+            os.environ[variable := f"SERVETUNE_{key.upper().replace('.', '_')}"] = url
+            overrides = [*(o for o in overrides if key_of(o) != key), f"{key}='${{oc.env:{variable}}}'"]
+    return overrides
 
 
 def _show(
@@ -91,7 +106,7 @@ def _show(
 def _sweep(hydra: Hydra, name: str, overrides: list[str], task: "_Task") -> list[int]:
     shared = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
     out = absolute(Path(str(shared.out or auto.new_run_folder(shared.home, task.command))))
-    run_folder.check_unused(out, sweep=True)
+    run_folder.check_unused(out, sweep=True, resuming=task.command == "tune")
     # Hydra composes the jobs only after it has written to `out`.
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
     for (job,) in BasicSweeper.split_arguments(parsed, max_batch_size=1):
@@ -119,6 +134,8 @@ class _Task:
         if hydra.mode == RunMode.MULTIRUN:
             say(f"Job {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
             values["out"] = hydra.runtime.output_dir
+            if isinstance(search := values.get("search"), dict) and search.get("study"):
+                search["study"] = f"{search['study']}/{hydra.job.num}"
         elif values.get("out") is None:
             values["out"] = str(auto.new_run_folder(values.get("home"), self.command))
         return values

@@ -1,28 +1,33 @@
-"""What every measuring command shares: checked input, a warm backend, a folder and an MLflow run."""
+"""What every measuring command shares: warm backends, a folder, a store and an MLflow run."""
 
 import json
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from servetune.tuner import auto, run_folder
+from pydantic import TypeAdapter
+
+from servetune.kernels.gemm_tiles import Shape
+from servetune.tuner import run_folder
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.backends.pool import Pool
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, say
-from servetune.tuner.exports.native import TILES_FILE
 from servetune.tuner.metrics import Metrics, derive
-from servetune.tuner.studies import StudyStore
-from servetune.tuner.tile_table import TileSource, TileTable
-from servetune.tuner.tracking import TrackedRun, tracked_run
+from servetune.tuner.runs import TrackedRun
+from servetune.tuner.spaces.serving import Knobs
+from servetune.tuner.stores.database import Database
+from servetune.tuner.stores.ledger import Ledger
+from servetune.tuner.stores.timings import Timings
+from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
-from servetune.tuner.worker.process import Worker
+from servetune.tuner.workloads import digest
 
-CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
+_MEASUREMENT = TypeAdapter(Measurement)
 
 _Value = TypeVar("_Value")
 
@@ -37,22 +42,29 @@ def succeeded(outcome: _Value | Failure, what: str) -> _Value:
 class Job:
     command: str
     config: Config
-    backend: BuiltinBackend
+    pool: Pool
     environment: Environment
+    labels: dict[str, Any]  # the environment as it is reported
     loaded: Loaded
-    given_tiles: Tiles
+    database: Database
     tracked: TrackedRun
-    notes: list[str]
+    ledger: Ledger | None = None  # of a command that can be resumed
+    given: GivenTiles = field(default_factory=GivenTiles)
+    notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
+
+    @property
+    def backend(self) -> BuiltinBackend:
+        return self.pool.backends[0]
 
     @property
     def default(self) -> Trial:
         """The config as the user gave it."""
-        return Trial(self.config, self.given_tiles)
+        return Trial(self.config, self.given.tiles)
 
-    @cached_property
-    def studies(self) -> StudyStore:
-        return StudyStore(self.config.home)
+    def timings(self, config: Config) -> Timings:
+        here = Origin.of(self.environment, config.gemm.activations)
+        return Timings(self.database, here, self.ledger.study if self.ledger else None)
 
     def budget_spent(self) -> float:
         """The share of search.timeout_s that has passed."""
@@ -61,40 +73,98 @@ class Job:
 
     def note(self, message: str) -> None:
         """Tells the user now, and keeps it in the result."""
-        say(message, "yellow")
-        self.notes.append(message)
+        if message not in self.notes:
+            say(message, "yellow")
+            self.notes.append(message)
 
-    def run_trial(self, name: str, stage: str, trial: Trial, progress: Progress) -> Measurement | Failure:
-        """Measures a trial as a child run."""
-        with self.tracked.child(name, stage) as child:
-            child.log(params=trial.config.plain() | {"tuned_shapes": len(trial.tiles)})
-            outcome = self.backend.measure(trial, progress)
-            if isinstance(outcome, Failure):
-                child.fail(outcome.reason)
-            else:
-                child.log(metrics=derive(outcome))
+    def run_trial(
+        self,
+        name: str,
+        stage: str,
+        trial: Trial,
+        progress: Progress,
+        backend: BuiltinBackend | None = None,
+        give_up_after_s: float = math.inf,
+        keep: Callable[[Measurement | Failure], object] = lambda _: None,
+    ) -> Measurement | Failure:
+        """Measures a trial as a child run. What `keep` stores is stored in one write with that run."""
+
+        def measure(on: BuiltinBackend) -> Measurement | Failure:
+            return on.measure(trial, progress, give_up_after_s)
+
+        child = self.tracked.child(name, stage)
+        outcome = measure(backend) if backend else self.pool.on_one(measure)
+        child.log(params=trial.config.plain() | {"tuned_shapes": len(trial.tiles)})
+        if isinstance(outcome, Failure):
+            child.fail(outcome.reason, outcome.pruned)
+        else:
+            child.log(metrics=derive(outcome))
+        with child.ending():
+            keep(outcome)
         return outcome
+
+    def once(
+        self, key: str, kind: TypeAdapter[_Value], work: Callable[[Callable[[Any], None]], _Value | Failure]
+    ) -> _Value | Failure:
+        """What the study holds under `key`, or else what `work` gives, which must pass it to its argument.
+
+        A study cannot go on without this, so one fault earns a second attempt, and no failure is stored.
+        """
+        ledger = self.ledger
+        if ledger and (stored := ledger.get(key, kind)) is not None:
+            return stored
+
+        def keep(outcome: _Value | Failure) -> None:
+            if ledger and not isinstance(outcome, Failure):
+                ledger.put(key, kind, outcome)
+
+        outcome = work(keep)
+        if ledger and isinstance(outcome, Failure):
+            say(f"Trying again after a fault: {outcome.reason}", "yellow")
+            return work(keep)
+        return outcome
+
+    def measure_once(
+        self,
+        key: str,
+        name: str,
+        stage: str,
+        trial: Trial,
+        progress: Progress,
+        backend: BuiltinBackend | None = None,
+    ) -> Measurement | Failure:
+        return self.once(
+            key, _MEASUREMENT, lambda keep: self.run_trial(name, stage, trial, progress, backend, keep=keep)
+        )
 
     def measure_in_turns(
         self, sides: Sequence[tuple[str, Trial]], repeats: int, stage: str
-    ) -> list[list[Measurement]]:
+    ) -> list[list[Measurement] | Failure]:
         """Each side's runs. Every other round goes backwards, so that drift favours none."""
         runs: list[list[Measurement]] = [[] for _ in sides]
+        failures: dict[int, Failure] = {}
+        lineup = digest([f"{Knobs.of(trial.config)} {trial.tiles}" for _, trial in sides])
         with progress_bar(" against ".join(name for name, _ in sides)) as progress:
 
             def report(fraction: float) -> None:
                 progress((sum(map(len, runs)) + fraction) / (repeats * len(sides)))
 
             for repeat in range(repeats):
-                for index in sorted(range(len(sides)), reverse=repeat % 2 == 1):
-                    name, trial = sides[index]
-                    outcome = self.run_trial(f"{stage} {repeat}: {name}", stage, trial, report)
-                    runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
-        return runs
+                for index in sorted(set(range(len(sides))) - failures.keys(), reverse=repeat % 2 == 1):
+                    (name, trial), key = sides[index], f"{stage}/{lineup}/{repeat}/{index}"
+                    outcome = self.measure_once(key, f"{stage} {repeat}: {name}", stage, trial, report)
+                    if isinstance(outcome, Failure) and self.ledger:
+                        self.note(f"{name} is left out, since its {stage} run {outcome}.")
+                        failures[index] = outcome
+                    else:
+                        runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
+        return [failures.get(index, measured) for index, measured in enumerate(runs)]
 
-    def write_tiles(self, tiles: Tiles) -> Path:
-        table = TileTable.of(tiles, self.config.gemm.activations, self.environment)
-        return run_folder.write_json(self.config.out / TILES_FILE, table.model_dump(mode="json"))
+    def write_tiles(self, tiles: Tiles, tuned_here: Collection[Shape], name: str = "tiles.json") -> Path:
+        foreign = {shape: origin for shape, origin in self.given.foreign.items() if shape not in tuned_here}
+        table = TileTable.holding(tiles, self.timings(self.config).here, foreign)
+        content = table.model_dump(mode="json", exclude_none=True)
+        return run_folder.write_json(self.config.out / name, content)
 
     def save(self, metrics: Metrics, sections: Mapping[str, Any], files: list[Path]) -> dict[str, Any]:
         """Writes result.json, last of the run's files, and returns it as stored."""
@@ -102,7 +172,7 @@ class Job:
             "format": run_folder.RESULT_FORMAT,
             "command": self.command,
             "config": self.config.plain(),
-            "environment": _labelled(self.environment, self.config, self.command),
+            "environment": self.labels,
             "gates": [],
             "metrics": metrics,
             **sections,
@@ -114,60 +184,3 @@ class Job:
         for artifact in (*files, file):
             self.tracked.attach(artifact)
         return json.loads(file.read_bytes())
-
-
-def _labelled(environment: Environment, config: Config, command: str) -> dict[str, Any]:
-    random_weights = config.model.random_weights or command == "bench gemm"
-    labels = {"timings": "measured", "weights": "random" if random_weights else "real"}
-    if config.fault != "none":
-        labels["fault"] = config.fault
-    return asdict(environment) | labels | ({} if environment.gpu else {"caveat": CPU_LABEL})
-
-
-@contextmanager
-def warm_backend(
-    given: Mapping[str, Any], with_model: bool = True
-) -> Iterator[tuple[BuiltinBackend, Config, Environment]]:
-    """A worker on its device, and the config as that device and the model's checkpoint settle it."""
-    config = auto.settle(given)
-    run_folder.check_writable("home", config.home)
-    run_folder.check_unused(config.out)
-    worker = Worker(config.home / "cache" / "triton")
-    try:
-        backend = BuiltinBackend(worker, config.worker.timeout_s)
-        environment = backend.claim_device(given["device"])
-        stored_mxfp8 = with_model and backend.open_model(config.model)
-        if with_model:
-            say(f"Loading {config.model.path} on {environment.device}")
-        yield backend, auto.settle(given, environment.device_type, stored_mxfp8), environment
-    finally:
-        worker.stop()
-
-
-@contextmanager
-def open_job(
-    command: str,
-    given: Mapping[str, Any],
-    prepare: Callable[[BuiltinBackend, Config], Loaded],
-    with_model: bool = True,
-) -> Iterator[Job]:
-    """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
-    tile_source = TileSource(auto.settle(given).gemm)
-    with warm_backend(given, with_model) as (backend, config, environment):
-        loaded = prepare(backend, config)
-        tiles, notes = tile_source.usable(loaded.mxfp8_weights, environment)
-        if config.gemm.backend != given["gemm"]["backend"]:
-            notes.append(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
-        if config.fault != "none":
-            notes.append(f"fault={config.fault} is injected. These figures show a deliberate defect.")
-
-        for folder in (config.home, config.out):
-            folder.mkdir(parents=True, exist_ok=True)
-        name = f"{command} {Path(config.model.path).name}" if with_model else command
-        tags = {"command": command, "environment": _labelled(environment, config, command)}
-        with tracked_run(config.home, name, tags) as tracked:
-            tracked.log(params=config.plain())
-            job = Job(command, config, backend, environment, loaded, tiles, tracked, notes=[])
-            for note in notes:
-                job.note(note)
-            yield job

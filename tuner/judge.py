@@ -1,5 +1,6 @@
 """Holds a job's measurements to its gates, and writes up the one that the job ends on."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -14,8 +15,9 @@ from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config, DraftConfig
 from servetune.tuner.console import results
-from servetune.tuner.gates import Gate, floor_gates, junit_xml, paired_gates
-from servetune.tuner.job import Job, open_job, succeeded
+from servetune.tuner.gates import Gate, fixed_gates, junit_xml, paired_gates
+from servetune.tuner.job import Job, succeeded
+from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import derive
 from servetune.tuner.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
 from servetune.tuner.trial import GateFailed, Measurement, Trial
@@ -55,33 +57,55 @@ class Judge:
         self._job = job
         self.reference = reference
         self._controls: dict[DraftConfig, tuple[Counts, ...]] = {}
+        self._measuring: set[DraftConfig] = set()
 
-    def control(self, config: Config) -> tuple[Counts, ...]:
+    def control(self, config: Config, backend: BuiltinBackend | None = None) -> tuple[Counts, ...]:
         """The same head and draft length on the plainest path: one process, no graphs, KV of its own."""
+        config = config.model_copy(update={"engine": self._job.config.engine})  # whichever trial asks first
+        clients = max(self._job.config.workload.concurrency, config.engine.max_batch)
         plainest = config.changed(
             {
                 "arm.name": "aggregated",
                 "graphs.batch_sizes": [],
                 "engine.prefill_graphs": [],
                 "draft.kv": "separate",
-                "workload.concurrency": max(config.workload.concurrency, config.engine.max_batch),
+                "workload.concurrency": clients,
+                "workload.rate": None,
                 "workload.warm_up": max(config.workload.warm_up, 1),
                 "probes.logit_requests": 0,
             }
         )
-        if plainest.draft not in self._controls:
-            name = f"control: {plainest.draft.name}, draft length {plainest.draft.length}"
-            outcome = self._job.run_trial(name, "control", Trial(plainest), lambda _: None)
-            self._controls[plainest.draft] = counts_of(succeeded(outcome, "The control run"))
-        return self._controls[plainest.draft]
+        draft = plainest.draft
+        while draft in self._measuring:  # on another worker
+            with self._job.pool.turns.waiting():
+                time.sleep(0.1)
+        if draft not in self._controls:
+            key, name = f"control/{draft.length}", f"control: {draft.name}, draft length {draft.length}"
+            self._measuring.add(draft)
+            try:
+                outcome = self._job.measure_once(
+                    key, name, "control", Trial(plainest), lambda _: None, backend
+                )
+            finally:
+                self._measuring.remove(draft)
+            self._controls[draft] = counts_of(succeeded(outcome, "The control run"))
+        return self._controls[draft]
 
-    def judge(self, trial: Trial, measurement: Measurement, control: bool = False) -> Judged:
+    def judge(
+        self,
+        trial: Trial,
+        measurement: Measurement,
+        control: bool = False,
+        backend: BuiltinBackend | None = None,
+    ) -> Judged:
         """With `control`, a job that has no reference measures one of its own."""
-        gates = floor_gates(trial.config.gates, derive(measurement))
+        gates = fixed_gates(trial.config.gates, derive(measurement))
         if self.reference:
             gates += paired_gates(trial.config.gates, counts_of(measurement), self.reference.requests)
         elif control and measurement.draft_length:
-            gates += paired_gates(trial.config.gates, counts_of(measurement), self.control(trial.config))
+            gates += paired_gates(
+                trial.config.gates, counts_of(measurement), self.control(trial.config, backend)
+            )
         return Judged(trial, measurement, gates)
 
     def conclude(
@@ -90,6 +114,7 @@ class Judge:
         sections: Mapping[str, Any],
         files: Sequence[Path] = (),
         repeats: Sequence[Measurement] = (),
+        may_record: bool = True,
     ) -> None:
         """Writes the result and its gates, and prints the summary."""
         job, config, measurement = self._job, judged.trial.config, judged.measurement
@@ -106,7 +131,7 @@ class Judge:
             job.tracked.tag(
                 "gates", "failed" if judged.failed else "provisional" if provisional else "passed"
             )
-        if config.gates.record and not judged.failed:
+        if may_record and config.gates.record and not judged.failed:
             config.gates.record.mkdir(parents=True, exist_ok=True)
             run_folder.write(config.gates.record / REFERENCE_FILE, reference.model_dump_json())
             job.note(f"Recorded as a reference in {config.gates.record}.")

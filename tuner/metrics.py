@@ -3,9 +3,8 @@
 import numpy as np
 
 from servetune.tuner.acceptance import pooled
-from servetune.tuner.trial import Measurement
-
-OBJECTIVE = "output_tok_s"
+from servetune.tuner.config import GoodputConfig
+from servetune.tuner.trial import Measurement, RequestRecord
 
 Metrics = dict[str, float | None]
 
@@ -13,19 +12,16 @@ Metrics = dict[str, float | None]
 def derive(*measurements: Measurement) -> Metrics:
     """Repeats are pooled. TPOT is None when no request produced a second token."""
     requests = [request for measurement in measurements for request in measurement.requests]
-    seconds = sum(max(request.finished_s for request in m.requests) for m in measurements)
+    seconds = sum(map(duration_s, measurements))
     output_tokens = sum(len(request.output_token_ids) for request in requests)
     prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
     latencies = {
         "ttft": [request.first_token_s - request.sent_s for request in requests],
-        "tpot": [
-            (request.finished_s - request.first_token_s) / (len(request.output_token_ids) - 1)
-            for request in requests
-            if len(request.output_token_ids) > 1
-        ],
+        "tpot": [_tpot_s(request) for request in requests if len(request.output_token_ids) > 1],
     }
     metrics: Metrics = {
-        OBJECTIVE: output_tokens / seconds,
+        "output_tok_s": output_tokens / seconds,
+        "output_tok_s_per_gpu": output_tokens / seconds / measurements[0].gpus,
         "total_tok_s": (prompt_tokens + output_tokens) / seconds,
         **{
             f"{name}_ms_p{rank}": 1e3 * float(np.percentile(values, rank)) if values else None
@@ -33,6 +29,10 @@ def derive(*measurements: Measurement) -> Metrics:
             for rank in (50, 99)
         },
     }
+    metrics["user_tok_s"] = 1e3 / tpot_ms if (tpot_ms := metrics["tpot_ms_p50"]) else None
+    if (limits := measurements[0].goodput).is_set:
+        good = sum(_is_good(request, limits) for request in requests)
+        metrics |= {"goodput_req_s": good / seconds, "good_share": good / len(requests)}
     if draft_length := measurements[0].draft_length:
         acceptance = pooled(requests, draft_length)
         metrics["acceptance_length"] = acceptance.length if acceptance else None
@@ -45,5 +45,18 @@ def derive(*measurements: Measurement) -> Metrics:
     }
 
 
-def objective(measurement: Measurement) -> float:
-    return derive(measurement)[OBJECTIVE] or 0.0
+def duration_s(measurement: Measurement) -> float:
+    return max(request.finished_s for request in measurement.requests)
+
+
+def _tpot_s(request: RequestRecord) -> float:
+    return (request.finished_s - request.first_token_s) / max(len(request.output_token_ids) - 1, 1)
+
+
+def _is_good(request: RequestRecord, limits: GoodputConfig) -> bool:
+    held = (
+        (request.first_token_s - request.sent_s, limits.ttft_ms),
+        (_tpot_s(request), limits.tpot_ms),
+        (request.finished_s - request.sent_s, limits.latency_ms),
+    )
+    return all(limit_ms is None or 1e3 * seconds <= limit_ms for seconds, limit_ms in held)

@@ -1,11 +1,14 @@
-"""Paths as people type them. Hydra's grammar refuses `~/x`, `données` and `run(1)`, and reads `007` as 7."""
+"""Paths, names and URLs as people type them. Hydra refuses `~/x` and `run(1)`, and reads `007` as 7."""
 
 import json
 import re
 
-_PATH_KEYS = (
+from servetune.tuner.urls import URL_KEYS
+
+_TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
+    *("search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
 )
 
 
@@ -26,7 +29,7 @@ def quoted(text: str) -> str:
 def quote_paths(override: str, sweeping: bool) -> str:
     """In a sweep, commas part the values, unless the user has quoted them."""
     head, _, value = override.partition("=")
-    if key_of(override) not in _PATH_KEYS or value[:1] in ("", "'", '"'):
+    if key_of(override) not in _TEXT_KEYS or value[:1] in ("", "'", '"'):
         return override
-    paths = value.split(",") if sweeping else [value]
+    paths = value.split(",") if sweeping and key_of(override) not in URL_KEYS else [value]
     return f"{head}=" + ",".join(path if path == "null" else quoted(path) for path in paths)

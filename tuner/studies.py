@@ -1,18 +1,25 @@
-"""Optuna, behind ask and tell over a space of distinct candidates."""
+"""Optuna, behind ask and tell over a space of distinct candidates.
 
-from collections import deque
+The sampler works on a study in memory. The stored study gets each trial once it has ended, in one write, so
+a kill leaves none of them running.
+"""
+
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from servetune.tuner.stores import create_once
 from servetune.tuner.trial import Failure
 
 Candidate = TypeVar("Candidate", bound=Hashable)
+Direction = Literal["minimize", "maximize"]
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+# TPE's time grows with its trials. Past this many, it sees the best and an even sample of the rest.
+_MOST_SEEN = 300
 
 
 class Space(Protocol[Candidate]):
@@ -20,84 +27,106 @@ class Space(Protocol[Candidate]):
     def axes(self) -> Mapping[str, Sequence[Any]]:
         """Each parameter's values: a range is ordered, anything else is a set of choices."""
 
-    def point(self, candidate: Candidate, /) -> dict[str, Any] | None: ...
+    def point(self, candidate: Candidate, /) -> dict[str, Any]: ...
 
     def nearest(self, point: Mapping[str, Any], tried: Collection[Candidate], /) -> Candidate | None:
         """None once every candidate has been tried."""
 
 
 class StudyStore:
-    def __init__(self, home: Path) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = create_once(home / "studies.db", lambda url: optuna.storages.RDBStorage(url).engine.dispose())
-        self.storage = optuna.storages.RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+    def __init__(self, url: str, engine_options: dict[str, Any] | None = None) -> None:
+        self.storage = optuna.storages.RDBStorage(url, engine_kwargs=dict(engine_options or {}))
+
+    def close(self) -> None:
+        self.storage.remove_session()
+        self.storage.engine.dispose()
 
 
 class Study(Generic[Candidate]):
     def __init__(
-        self,
-        store: StudyStore,
-        name: str,
-        space: Space[Candidate],
-        direction: Literal["minimize", "maximize"],
-        first: Iterable[Candidate],
-        trials: int,
-        seed: int,
+        self, space: Space[Candidate], directions: Sequence[Direction], sampler: str, seed: int
     ) -> None:
-        """The candidates in `first` are asked first, whether or not they lie in the space."""
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=max(3, trials // 4))
-        self._study = optuna.create_study(
-            storage=store.storage, study_name=name, sampler=sampler, direction=direction
-        )
-        self._space = space
+        self._space, self._directions, self._sampler, self._seed = space, directions, sampler, seed
         self._distributions: dict[str, BaseDistribution] = {
             axis: IntDistribution(values[0], values[-1])
             if isinstance(values, range)
             else CategoricalDistribution(values)
             for axis, values in space.axes.items()
         }
-        self._first = deque(dict.fromkeys(first))
-        self._trials_left = trials
-        self._asked: dict[Candidate, optuna.Trial] = {}
-        self._sign = 1 if direction == "minimize" else -1
-        self.values: dict[Candidate, float] = {}
+        self._ended: list[FrozenTrial] = []
+        self._sampling: optuna.Study | None = None
+        self._sampling_until = 0
+        self._stored: optuna.Study | None = None
+        self._already_stored: set[str] = set()
+        self.tried: set[Candidate] = set()
 
-    def ask(self) -> Candidate | None:
-        """The next candidate, never one that was asked before. None when the trials or the space run out."""
-        if not self._trials_left:
-            return None
-        candidate: Candidate | None
-        if self._first:
-            candidate = self._first.popleft()
-            if point := self._space.point(candidate):
-                self._study.enqueue_trial(point)
-            trial = self._study.ask(self._distributions if point else None)
-        else:
-            trial = self._study.ask(self._distributions)
-            candidate = self._space.nearest(trial.params, self._asked)
+    def keep_in(self, store: StudyStore, name: str) -> None:
+        self._stored = optuna.create_study(
+            storage=store.storage, study_name=name, directions=self._directions, load_if_exists=True
+        )
+        trials = self._stored.get_trials(deepcopy=False)
+        self._already_stored = {trial.user_attrs["measured"] for trial in trials}
+
+    def ask(self, preferred: Iterable[Candidate | None] = ()) -> Candidate | None:
+        """The first of `preferred` that is new, or else the sampler's choice. None if none is left."""
+        candidate = next((c for c in preferred if c is not None and c not in self.tried), None)
         if candidate is None:
-            self._study.tell(trial, state=TrialState.PRUNED)
-            self._trials_left = 0
-            return None
-        trial.set_user_attr("measured", str(candidate))
-        self._asked[candidate] = trial
-        self._trials_left -= 1
+            candidate = self._space.nearest(self._sample(), self.tried)
+        if candidate is not None:
+            self.tried.add(candidate)
         return candidate
 
-    def ask_next(self, candidate: Candidate) -> None:
-        if candidate not in self._asked:
-            self._first = deque(dict.fromkeys([candidate, *self._first]))
+    def tell(self, candidate: Candidate, outcome: Sequence[float] | Failure, violation: float = 0) -> None:
+        """It also takes what was measured before a resume. `violation` is above 0 for a broken limit."""
+        self.tried.add(candidate)
+        failure, values = (outcome, None) if isinstance(outcome, Failure) else (None, list(outcome))
 
-    def tell(self, candidate: Candidate, outcome: float | Failure, failed_gates: int = 0) -> None:
-        trial = self._asked[candidate]
-        trial.set_constraint("failed_gates", failed_gates)
-        if isinstance(outcome, Failure):
-            trial.set_user_attr("failure", outcome.reason)
-            self._study.tell(trial, state=TrialState.FAIL)
-        else:
-            self.values[candidate] = outcome
-            self._study.tell(trial, outcome)
+        def trial(state: TrialState) -> FrozenTrial:
+            return optuna.trial.create_trial(
+                state=state,
+                values=values,
+                params=self._space.point(candidate),
+                distributions=self._distributions,
+                user_attrs={"measured": str(candidate)} | ({"failure": failure.reason} if failure else {}),
+                constraints={"gates": 1 if failure else violation},
+            )
 
-    def ranked(self) -> list[Candidate]:
-        """The candidates that did not fail, best first."""
-        return sorted(self.values, key=lambda candidate: self._sign * self.values[candidate])
+        # TPE ignores a failed trial, and would ask for its like again. It does learn from a pruned one.
+        self._ended.append(trial(TrialState.PRUNED if failure else TrialState.COMPLETE))
+        if self._sampling:
+            self._sampling.add_trial(self._ended[-1])
+        if self._stored and str(candidate) not in self._already_stored:
+            self._stored.add_trial(
+                trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
+            )
+
+    def _sample(self) -> dict[str, Any]:
+        if not self._sampling or len(self._ended) >= self._sampling_until:
+            self._sampling, self._sampling_until = self._new_sampling(), len(self._ended) + _MOST_SEEN // 2
+        asked = self._sampling.ask(self._distributions)
+        self._sampling.tell(asked, state=TrialState.FAIL)  # what is told is the candidate that really ran
+        return asked.params
+
+    def _new_sampling(self) -> optuna.Study:
+        seed = (self._seed + len(self._ended)) % 2**32  # or a resumed study would repeat its first draws
+        sampler = (
+            optuna.samplers.RandomSampler(seed)
+            if self._sampler == "random"
+            else optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
+        )
+        study, seen = optuna.create_study(sampler=sampler, directions=self._directions), self._ended
+        if len(seen) > _MOST_SEEN:
+            best = {i for objective in range(len(self._directions)) for i in self._best(objective)}
+            stride = len(seen) // (_MOST_SEEN // 2)
+            seen = [trial for i, trial in enumerate(seen) if i in best or i % stride == 0]
+        study.add_trials(seen)
+        return study
+
+    def _best(self, objective: int) -> list[int]:
+        sign = 1 if self._directions[objective] == "minimize" else -1
+        ranks = [
+            (t.constraints["gates"], sign * t.values[objective], i)
+            for i, t in enumerate(self._ended)
+            if t.values
+        ]
+        return [index for *_, index in sorted(ranks)[:25]]

@@ -1,6 +1,8 @@
 """tiles.json: tuned tiles by shape, with what they were tuned on."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
@@ -17,27 +19,51 @@ from servetune.tuner.trial import Environment, Tiles
 SHIPPED_FOLDER = files("servetune.tuner").joinpath("data", "tiles")
 
 
+class Origin(Frozen):
+    """All that a tile's time depends on, besides its shape."""
+
+    device: str
+    torch: str = "unknown"
+    triton: str
+    kernel: str = "unknown"  # a digest of the GEMM's source
+    activations: Activations
+
+    @classmethod
+    def of(cls, environment: Environment, activations: Activations) -> "Origin":
+        torch, triton, kernel = (environment.versions[name] for name in ("torch", "triton", "gemm_kernel"))
+        return cls(
+            device=environment.device, torch=torch, triton=triton, kernel=kernel, activations=activations
+        )
+
+    def unlike(self, here: "Origin") -> str:
+        return ", ".join(
+            f"{name} {value} (here {getattr(here, name)})"
+            for name, value in self
+            if value != getattr(here, name)
+        )
+
+
 class Entry(Frozen):
     shape: Shape
     tile: Tile
+    tuned_with: Origin | None = None  # if not the table's
 
 
-class TileTable(Frozen):
+@dataclass(frozen=True)
+class GivenTiles:
+    tiles: Tiles = ()
+    foreign: Mapping[Shape, Origin] = field(default_factory=dict)  # those that were not tuned here
+    notes: Sequence[str] = ()
+
+
+class TileTable(Origin):
     format: Literal[1]
-    device: str
-    triton: str
-    activations: Activations
     entries: tuple[Entry, ...]
 
     @classmethod
-    def of(cls, tiles: Tiles, activations: Activations, environment: Environment) -> "TileTable":
-        return cls(
-            format=1,
-            device=environment.device,
-            triton=environment.versions["triton"],
-            activations=activations,
-            entries=tuple(Entry(shape=shape, tile=tile) for shape, tile in tiles),
-        )
+    def holding(cls, tiles: Tiles, here: Origin, foreign: Mapping[Shape, Origin]) -> "TileTable":
+        entries = tuple(Entry(shape=shape, tile=tile, tuned_with=foreign.get(shape)) for shape, tile in tiles)
+        return cls(format=1, entries=entries, **here.model_dump())
 
     @classmethod
     def read(cls, path: Path) -> "TileTable":
@@ -52,24 +78,28 @@ class TileTable(Frozen):
             cause = "repeats a shape, or has an M that is not a power of two from 8 up"
         raise BadInput(f"gemm.tiles: {path} {cause}. Name a tiles.json from `tune`, or use gemm.tiles=null.")
 
-    def usable(self, activations: Activations, environment: Environment) -> tuple[Tiles, list[str]]:
+    def usable(self, activations: Activations, environment: Environment) -> GivenTiles:
         """The tiles that can run here, and what the user should know about the table."""
         if environment.gpu is None:
-            return (), ["gemm.tiles is not used: tiles apply only on a GPU."]
-        notes = []
-        here = (environment.device, environment.versions["triton"], activations)
-        if (self.device, self.triton, self.activations) != here:
-            notes.append(
-                f"gemm.tiles was not tuned here, but on {self.device} with Triton {self.triton} "
-                f"and {self.activations} activations."
-            )
-        tiles = []
+            return GivenTiles(notes=["gemm.tiles is not used: tiles apply only on a GPU."])
+        here, own = (
+            Origin.of(environment, activations),
+            Origin(**self.model_dump(exclude={"format", "entries"})),
+        )
+        tiles, foreign, notes = {}, {}, []
         for entry in self.entries:
             if reason := objection(entry.tile, entry.shape, activations, environment.gpu):
                 notes.append(f"{entry.shape} runs on its default tile, since {reason}.")
-            else:
-                tiles.append((entry.shape, entry.tile))
-        return tuple(tiles), notes
+                continue
+            tiles[entry.shape] = entry.tile
+            if (origin := entry.tuned_with or own) != here:
+                foreign[entry.shape] = origin
+        notes += [
+            f"{count} tiles of gemm.tiles were not tuned here, but with {origin.unlike(here)}. "
+            "Each is checked before it serves."
+            for origin, count in Counter(foreign.values()).items()
+        ]
+        return GivenTiles(tuple(sorted(tiles.items())), foreign, notes)
 
 
 class TileSource:
@@ -79,12 +109,10 @@ class TileSource:
         self._gemm = gemm
         self._table = TileTable.read(gemm.tiles) if isinstance(gemm.tiles, Path) else None
 
-    def usable(
-        self, weights: Collection[tuple[int, int]], environment: Environment
-    ) -> tuple[Tiles, list[str]]:
+    def usable(self, weights: Collection[tuple[int, int]], environment: Environment) -> GivenTiles:
         """`weights` holds the (N, K) that will run."""
         table = _shipped_table(weights, environment) if self._gemm.tiles == "shipped" else self._table
-        return table.usable(self._gemm.activations, environment) if table else ((), [])
+        return table.usable(self._gemm.activations, environment) if table else GivenTiles()
 
 
 def shipped_tables() -> list[TileTable]:

@@ -1,91 +1,135 @@
-"""MLflow, on SQLite under `home`."""
+"""MLflow: on SQLite under `home`, or the server at tracking.uri."""
 
 import logging
 import os
 import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Literal, NoReturn
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
+from pydantic import BaseModel
 
-from servetune.tuner.config import flatten
-from servetune.tuner.overrides import as_typed
-from servetune.tuner.stores import create_once, sqlite_url
+from servetune.tuner.stores.sqlite import create_once, sqlite_url
+from servetune.tuner.urls import scrubbed
 
 # MLflow reads this when it is imported.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# Its own retries take minutes, and the outbox tries again anyway.
+for _name, _value in {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}.items():
+    os.environ.setdefault(_name, _value)
 
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Metric, Param, RunTag, ViewType  # noqa: E402
 
-EXPERIMENT = "servetune"
+_KEY_TAG = "servetune.key"
+_LONGEST_CAUSE = 200
+
+
+class RunRecord(BaseModel):
+    key: str
+    parent: str | None  # its key
+    experiment: str
+    name: str
+    tags: dict[str, str]
+    params: dict[str, str] = {}
+    metrics: dict[str, float] = {}
+    artifacts: list[Path] = []
+    status: Literal["RUNNING", "FINISHED", "FAILED", "KILLED"] = "RUNNING"
+    start_ms: int
+    end_ms: int | None = None
+
+
+class TrackingDown(Exception):
+    """Its text holds no credentials."""
 
 
 def store_file(home: Path) -> Path:
     return home / "mlflow.db"
 
 
-class TrackedRun:
-    def __init__(self, client: MlflowClient, experiment: str, name: str, tags: Mapping[str, str]) -> None:
-        self._client, self._experiment, self._tags = client, experiment, tags
-        self.id: str = client.create_run(experiment, tags=dict(tags), run_name=name).info.run_id
-        self._status = "FINISHED"
+class TrackingServer:
+    def __init__(self, home: Path, uri: str | None, experiment: str) -> None:
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self._home, self._uri, self.experiment = home, uri, experiment
+        self.name = str(store_file(home))
+        if uri:
+            # MLflow gets the credentials apart from the URL, which it copies into messages.
+            parts = urlsplit(uri)
+            self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+            if parts.password is not None:
+                os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(parts.username or "")
+                os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(parts.password)
+            elif parts.username:
+                os.environ["MLFLOW_TRACKING_TOKEN"] = unquote(parts.username)
+        self._experiment_ids: dict[str, str] = {}
+        self._run_ids: dict[str, str] = {}
+        self._never_sent: set[str] = set()
 
-    def __enter__(self) -> "TrackedRun":
-        return self
+    def expect(self, key: str) -> None:
+        """Saves looking for a run that the server cannot have yet."""
+        self._never_sent.add(key)
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        if isinstance(error, Exception):
-            self.fail(str(error))
-        self._client.set_terminated(self.id, "KILLED" if kind is KeyboardInterrupt else self._status)
+    def known_id(self, key: str) -> str | None:
+        return self._run_ids.get(key)
 
-    def child(self, name: str, stage: str) -> "TrackedRun":
-        tags = {**self._tags, "stage": stage, "mlflow.parentRunId": self.id}
-        return TrackedRun(self._client, self._experiment, name, tags)
+    def send(self, run: RunRecord) -> None:
+        """Sending a run again, whole or after a part of it arrived, makes no second one."""
+        try:
+            self._send(run)
+        except Exception as error:  # from HTTP, a database, or whichever artifact store the server names
+            raise TrackingDown(scrubbed(error, self._uri or "")[:_LONGEST_CAUSE]) from None
 
-    def log(
-        self, params: Mapping[str, Any] | None = None, metrics: Mapping[str, float | None] | None = None
-    ) -> None:
-        now = int(time.time() * 1000)
-        self._client.log_batch(
-            self.id,
-            metrics=[
-                Metric(key, value, now, 0) for key, value in (metrics or {}).items() if value is not None
-            ],
-            params=[Param(key, as_typed(value)) for key, value in flatten(params or {}).items()],
+    def _send(self, run: RunRecord) -> None:
+        client, experiment, tags = self._client, self._experiment_id(run.experiment), dict(run.tags)
+        if run_id := self._find(run.key, experiment):
+            if client.get_run(run_id).info.lifecycle_stage == "deleted":  # it takes no more writes
+                return
+        else:
+            tags[_KEY_TAG] = run.key
+            if parent := run.parent and self._find(run.parent, experiment):
+                tags["mlflow.parentRunId"] = parent
+            self._never_sent.discard(run.key)
+            run_id = client.create_run(experiment, run.start_ms, tags, run.name).info.run_id
+            self._run_ids[run.key], tags = run_id, {}
+        client.log_batch(
+            run_id,
+            [Metric(key, value, run.end_ms or run.start_ms, 0) for key, value in run.metrics.items()],
+            [Param(*item) for item in run.params.items()],
+            [RunTag(*item) for item in tags.items()],
         )
+        for file in filter(Path.is_file, run.artifacts):  # a run's folder may have gone since
+            client.log_artifact(run_id, str(file))
+        if run.status != "RUNNING":
+            client.set_terminated(run_id, run.status, run.end_ms)
 
-    def tag(self, key: str, value: str) -> None:
-        self._client.set_tag(self.id, key, value)
+    def _find(self, key: str, experiment: str) -> str | None:
+        if key not in self._run_ids and key not in self._never_sent:
+            for found in self._client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", ViewType.ALL):
+                self._run_ids[key] = found.info.run_id
+        return self._run_ids.get(key)
 
-    def fail(self, reason: str) -> None:
-        self.tag("failure", reason)
-        self._status = "FAILED"
+    @cached_property
+    def _client(self) -> MlflowClient:
+        return MlflowClient(self.name if self._uri else create_once(store_file(self._home), MlflowClient))
 
-    def attach(self, file: Path) -> None:
-        self._client.log_artifact(self.id, str(file))
-
-
-@contextmanager
-def tracked_run(home: Path, name: str, tags: Mapping[str, Any]) -> Iterator[TrackedRun]:
-    """A top-level run. Its children inherit its tags."""
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
-    client = MlflowClient(create_once(store_file(home), MlflowClient))
-    with FileLock(f"{store_file(home)}.lock"):
-        found = client.get_experiment_by_name(EXPERIMENT)
-        experiment = found.experiment_id if found else _create_experiment(client, home)
-        if found and found.lifecycle_stage == "deleted":  # its name cannot be used again
-            client.restore_experiment(experiment)
-    flat_tags = {key: as_typed(value) for key, value in flatten(tags).items()}
-    with TrackedRun(client, experiment, name, flat_tags) as run:
-        yield run
-
-
-def _create_experiment(client: MlflowClient, home: Path) -> str:
-    return str(client.create_experiment(EXPERIMENT, artifact_location=(home / "artifacts").as_uri()))
+    def _experiment_id(self, name: str) -> str:
+        if name not in self._experiment_ids:
+            client, artifacts = self._client, None if self._uri else (self._home / "artifacts").as_uri()
+            with FileLock(f"{store_file(self._home)}.lock"):
+                found = client.get_experiment_by_name(name)
+                if found and found.lifecycle_stage == "deleted":  # its name cannot be used again
+                    client.restore_experiment(found.experiment_id)
+                self._experiment_ids[name] = (
+                    found.experiment_id if found else client.create_experiment(name, artifacts)
+                )
+        return self._experiment_ids[name]
 
 
 def serve_ui(home: Path, port: int) -> NoReturn:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
 from servetune.runtime.request import Round
-from servetune.tuner.config import Config
+from servetune.tuner.config import Config, GoodputConfig
 
 Tiles = tuple[tuple[Shape, Tile], ...]  # by bucket
 
@@ -79,12 +79,28 @@ class Measurement:
     gemm: GemmUse
     kv: KVUse
     environment: Environment
-    figures: dict[str, float]  # from the handoff and the probes, by metric name
+    figures: dict[str, float]  # of memory, the handoff and the probes, by metric name
+    gpus: int
+    goodput: GoodputConfig
+
+
+@dataclass(frozen=True)
+class SizeCost:
+    """Of one decode graph. A list takes its graphs' own bytes, and the pool of its largest."""
+
+    step_ms: float
+    own_bytes: int = 0
+    pool_bytes: int = 0
+    capture_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    pruned: bool = False  # it was stopped as a clear loser
+
+    def __str__(self) -> str:
+        return f"{'pruned' if self.pruned else 'failed'}: {self.reason}"
 
 
 class RunFailed(Exception):

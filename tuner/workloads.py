@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from servetune.runtime.errors import BadInput
 from servetune.runtime.request import Request
 from servetune.tuner.config import WorkloadConfig
@@ -56,6 +58,15 @@ def digest(content: object) -> str:
 
 def prompts_digest(conversations: Sequence[Conversation]) -> str:
     return digest([(c.opening.prompt, c.opening.max_tokens, c.follow_up) for c in conversations])
+
+
+def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
+    """None for a closed loop. As in `vllm bench serve`, the gaps are gamma-distributed, and are scaled so
+    that their mean is exactly 1 / rate."""
+    if workload.rate is None:
+        return None
+    gaps = np.random.default_rng(seed).gamma(workload.burstiness, size=workload.requests - 1)
+    return [0.0, *(gaps.cumsum() * len(gaps) / gaps.sum() / workload.rate).tolist()]
 
 
 def build_conversations(workload: WorkloadConfig, model: TextModel, seed: int) -> list[Conversation]:

@@ -38,7 +38,12 @@ def main(file):
     gpu = describe_gpu(DEVICE)
     spaces = {Shape(*s): legal_tiles(Shape(*s), "bf16", gpu) for shapes in GROUPS.values() for s in shapes}
     precompile([(shape, tile) for shape, tiles in spaces.items() for tile in tiles], DEVICE)
-    recording = {"gpu": asdict(gpu), "torch": str(torch.__version__), "triton": triton.__version__, "pairs": []}
+    recording = {
+        "gpu": asdict(gpu),
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "pairs": [],
+    }
     for shape, tiles in spaces.items():
         group = next(name for name, shapes in GROUPS.items() if astuple(shape) in shapes)
         recording["pairs"].append({"shape": astuple(shape), "group": group, "timings": record(shape, tiles)})

@@ -59,11 +59,44 @@ def result():
 
 @pytest.fixture
 def mlflow_runs():
-    def runs(home="servetune-home"):
-        from servetune.tuner.stores import sqlite_url
-        from servetune.tuner.tracking import EXPERIMENT, MlflowClient
+    def runs(home="servetune-home", uri=None, experiment="servetune"):
+        from servetune.tuner.stores.sqlite import sqlite_url
+        from servetune.tuner.tracking import MlflowClient
 
-        client = MlflowClient(sqlite_url(Path(home, "mlflow.db").resolve()))
-        return client.search_runs([client.get_experiment_by_name(EXPERIMENT).experiment_id])
+        client = MlflowClient(uri or sqlite_url(Path(home, "mlflow.db").resolve()))
+        return client.search_runs([client.get_experiment_by_name(experiment).experiment_id], max_results=5000)
 
     return runs
+
+
+class Modelled:
+    """Commands run on tests/modelled_host.py."""
+
+    arguments = ("draft=none", "workload=synthetic", "workload.requests=24", "workload.concurrency=12")
+
+    def __init__(self, servetune, monkeypatch, log):
+        self._servetune, self._monkeypatch, self.log = servetune, monkeypatch, log
+        log.touch()
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+        monkeypatch.setattr("servetune.tuner.worker.process.HOST_MODULE", "modelled_host")
+        self.set()
+
+    def set(self, **settings):
+        self._monkeypatch.setenv("MODELLED_HOST", json.dumps({"log": str(self.log), **settings}))
+
+    def __call__(self, command, *arguments, code=0):
+        outcome = self._servetune(*command.split(), *self.arguments, *arguments)
+        assert code is None or outcome.code == code, outcome.stderr
+        return outcome
+
+    def entries(self):
+        """The worker's pid, its parent's, the kind of call and what it ran."""
+        return [json.loads(line) for line in self.log.read_text().splitlines()]
+
+    def calls(self, kind):
+        return [what for _, _, its_kind, what in self.entries() if its_kind == kind]
+
+
+@pytest.fixture
+def modelled(servetune, monkeypatch, tmp_path):
+    return Modelled(servetune, monkeypatch, tmp_path / "calls.jsonl")

@@ -79,7 +79,7 @@ def test_the_prompts_time_cancels_out_of_a_decode_step(configs, checkpoints, mon
         seconds = 0.5 * len(opening.prompt) + 1e-3 * (5 + concurrency) * opening.max_tokens
         return [RequestRecord([], [], 0, 0, seconds * len(conversations) / concurrency)]
 
-    monkeypatch.setattr(engine_bench, "run_closed_loop", modelled_clients)
+    monkeypatch.setattr(engine_bench, "run_clients", modelled_clients)
     monkeypatch.setattr("gc.freeze", lambda: None)
     (config,) = configs(f"model.path={checkpoints('llama')}", *SMALL_ENGINE_BENCH)
     speed = engine_bench.bench_engine(Trial(config), ModelSource(config.model.path), print)

@@ -18,7 +18,7 @@ def saved(configs):
     given = {"device": "auto", "model": {"dtype": "auto", "quantization": "mxfp8"}}
     given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}, "engine": {"prefill_graphs": "auto"}}
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
-    Path("run/best.yaml").write_text(best_yaml(config, given, with_tiles=True))
+    Path("run/best.yaml").write_text(best_yaml(config, given, "tiles.json"))
     return config
 
 

@@ -16,10 +16,11 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from servetune.tuner.stores import sqlite_url
+from servetune.tuner.stores.sqlite import sqlite_url
 from tiny_models import edit_json, transformers_greedy
 
 METRICS = {"output_tok_s", "total_tok_s", "ttft_ms_p50", "ttft_ms_p99", "tpot_ms_p50", "tpot_ms_p99"}
+METRICS |= {"output_tok_s_per_gpu", "user_tok_s", "memory_gb", "graph_memory_mb", "capture_s"}
 SMALL = ["workload.requests=8", "workload.concurrency=5", "workload.max_tokens=6"]
 
 
@@ -55,12 +56,13 @@ def test_tune_logs_every_trial_and_its_best_config_runs_after_a_move(
 ):
     model = [f"model.path={checkpoints('llama')}", "model.quantization=mxfp8"]
     budget = ["search.trials=4", "search.tile_trials=3", "search.max_graphs=2", "search.confirm_repeats=2"]
+    budget += ["search.finalists=1", "search.prune=false"]
     outcome = servetune("tune", *model, *SMALL, *budget, "out=tuned")
     assert outcome.code == 0, outcome.stderr
     on_gpu, stored = device.type == "cuda", result("tuned")
     assert ("skipping GEMM tiles" in outcome.stderr) != on_gpu
     assert (Path("tuned/tiles.json").exists(), len(stored["tiles"])) == (on_gpu, 4 * on_gpu)
-    assert len({json.dumps(trial["graphs"]) for trial in stored["trials"]}) == 4
+    assert len({str(trial | {"metrics": 0, "name": 0}) for trial in stored["trials"]}) == 4
     assert stored["trials"][1]["graphs"]["batch_sizes"] == stored["graphs"]["proposed"]
     assert set(stored["graphs"]["histogram"]) <= set(stored["graphs"]["step_ms"])
     improved = stored["confirmation"]["gain"]["low"] > 0
@@ -69,8 +71,8 @@ def test_tune_logs_every_trial_and_its_best_config_runs_after_a_move(
     assert stored["metrics"] == kept["metrics"]
 
     runs = mlflow_runs()
-    children = [run for run in runs if run.data.tags.get("stage") in ("default", "graphs", "confirm")]
-    assert len(children) == 4 + on_gpu + 2 * 2
+    children = [run for run in runs if run.data.tags.get("stage") in ("default", "serving", "confirm")]
+    assert len(children) == 4 + any(found["kept"] for found in stored["tiles"]) + 2 * 2
     assert {run.info.status for run in runs} == {"FINISHED"}
     for child in children:
         assert child.data.tags["mlflow.parentRunId"] == stored["mlflow_run_id"]
@@ -78,7 +80,9 @@ def test_tune_logs_every_trial_and_its_best_config_runs_after_a_move(
         assert set(child.data.metrics) == METRICS | {"gsm8k_accuracy"}
         assert child.data.params["model.quantization"] == "mxfp8"
     storage = sqlite_url(Path("servetune-home/studies.db").resolve())
-    assert len(optuna.load_study(study_name=f"{stored['mlflow_run_id']}/graphs", storage=storage).trials) == 4
+    assert (
+        len(optuna.load_study(study_name=f"{stored['study']['name']}/serving", storage=storage).trials) == 4
+    )
 
     shutil.move("tuned", "moved")
     assert not {"home", "out"} & set(yaml.safe_load(Path("moved/best.yaml").read_text()))

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from servetune.tuner.job import warm_backend
+from servetune.tuner.job_start import warm_pool
 from servetune.tuner.trial import Trial
 from tiny_heads import PROMPTS, TOKENS
 
@@ -33,7 +33,8 @@ def tiny(servetune, checkpoints, heads):
 
 def test_every_arm_kv_path_head_and_graph_size_gives_the_same_counts(tiny, configs, heads, device):
     (config,) = configs(*tiny, "context.page_size=8", "context.max_batch=2", "context.prefill_chunk=20")
-    with warm_backend(config.plain() | {"device": device.type}) as (backend, config, _):
+    with warm_pool(config.plain() | {"device": device.type}) as (pool, config, _):
+        (backend,) = pool.backends
         backend.load(config)
 
         def served(changes):

@@ -17,7 +17,7 @@ from servetune.runtime.errors import BadInput
 from servetune.runtime.request import Round
 from servetune.tuner.acceptance import pooled
 from servetune.tuner.config import GatesConfig
-from servetune.tuner.gates import floor_gates, paired_gates
+from servetune.tuner.gates import fixed_gates, paired_gates
 from servetune.tuner.reference import Counts, Reference, conditions_of
 from servetune.tuner.trial import RequestRecord
 
@@ -95,10 +95,10 @@ def test_a_5_percent_drop_from_a_few_broken_handoffs_is_flagged(settings):
 def test_the_floors_that_missed_the_handoff_bug_pass_it_here_too(settings):
     floors = settings.model_copy(update={"min_acceptance_length": 3.3, "min_acceptance_rate": 0.76})
     passed = [
-        gate.passed for gate in floor_gates(floors, {"acceptance_length": 3.33, "acceptance_rate": 0.777})
+        gate.passed for gate in fixed_gates(floors, {"acceptance_length": 3.33, "acceptance_rate": 0.777})
     ]
     assert passed == [True, True]
-    gates = floor_gates(floors, {"acceptance_length": 3.29, "acceptance_rate": None})
+    gates = fixed_gates(floors, {"acceptance_length": 3.29, "acceptance_rate": None})
     assert [(gate.name, gate.passed) for gate in gates] == [
         ("min_acceptance_length", False),
         ("min_acceptance_rate", False),

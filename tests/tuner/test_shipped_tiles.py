@@ -7,11 +7,12 @@ from servetune.kernels.gemm_tiles import Shape
 from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.tile_table import TileSource, shipped_tables
+from servetune.tuner.tile_table import GivenTiles, TileSource, shipped_tables
 from servetune.tuner.trial import Environment
 from some_gpus import H100
 
-HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, {"triton": "3.6.0"})
+VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": shipped_tables()[0].kernel}
+HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, VERSIONS)
 QWEN_QKV = [(6144, 4096)]
 
 
@@ -27,19 +28,22 @@ def test_the_table_covers_each_preset_and_minimax_m3(preset, configs):
     (config,) = configs(f"model={preset}", device="cuda")
     weights = set(mxfp8_shapes(ModelSource(config.model.path, random_weights=True).outline()))
     weights |= {(n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
-    tiles, notes = TileSource(config.gemm).usable(weights, HOST)
-    assert {shape for shape, _ in tiles} == {
+    given = TileSource(config.gemm).usable(weights, HOST)
+    assert {shape for shape, _ in given.tiles} == {
         Shape(m, n, k).bucket() for m in range(1, 257) for n, k in weights
     }
-    assert notes == []
+    assert (given.notes, given.foreign) == ([], {})
 
 
-def test_it_serves_only_its_own_card_and_says_when_triton_differs(configs):
+def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
     shipped, untuned = (TileSource(configs(*extra)[0].gemm) for extra in ([], ["gemm.tiles=null"]))
-    assert untuned.usable(QWEN_QKV, HOST) == ((), [])
-    assert shipped.usable(QWEN_QKV, replace(HOST, device="NVIDIA H100 PCIe")) == ((), [])
-    assert shipped.usable(QWEN_QKV, replace(HOST, device="CPU", gpu=None)) == ((), [])
-    newer = replace(HOST, versions={"triton": "3.9.0"})
-    assert shipped.usable([], newer) == ((), [])
-    tiles, (note,) = shipped.usable(QWEN_QKV, newer)
-    assert (len(tiles), "not tuned here" in note) == (6, True)
+    assert untuned.usable(QWEN_QKV, HOST) == GivenTiles()
+    assert shipped.usable(QWEN_QKV, replace(HOST, device="NVIDIA H100 PCIe")) == GivenTiles()
+    assert shipped.usable(QWEN_QKV, replace(HOST, device="CPU", gpu=None)) == GivenTiles()
+    for name in VERSIONS:
+        newer = replace(HOST, versions=VERSIONS | {name: "newer"})
+        assert shipped.usable([], newer) == GivenTiles()
+        given = shipped.usable(QWEN_QKV, newer)
+        assert (len(given.tiles), len(given.foreign)) == (6, 6)
+        assert "not tuned here" in given.notes[0]
+        assert f"{VERSIONS[name]} (here newer)" in given.notes[0]

@@ -21,7 +21,7 @@ def test_a_fault_costs_one_trial_and_the_next_worker_is_set_up_again(trial, reas
     worker, progress = Worker(tmp_path, "faulty_host"), []
     backend = BuiltinBackend(worker, timeout_s=3)
     try:
-        backend.load("weights")
+        backend.open_model("weights")
         _, first_pid = backend.measure("fine", progress.append)
         assert backend.measure("fine", progress.append) == ("weights", first_pid)
         assert reason in backend.measure(trial, progress.append).reason
@@ -34,7 +34,7 @@ def test_a_fault_costs_one_trial_and_the_next_worker_is_set_up_again(trial, reas
 
 def test_a_busy_worker_does_not_outlive_a_killed_tuner():
     script = "from servetune.tuner.worker.process import Worker\n"
-    script += "Worker('.', 'faulty_host').call('measure', 'hang')"
+    script += "Worker('.', 'faulty_host').call('measure', 'hang', None)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as tuner:
         assert tuner.stdout.readline() == b"hanging\n"
         tuner.kill()

@@ -10,10 +10,14 @@ Progress = Callable[[float], object]
 class Loaded:
     """A backend's model, and what can be tuned on it."""
 
-    mxfp8_weights: tuple[tuple[int, int], ...] = ()  # (N, K)
+    mxfp8_gemms: tuple[tuple[int, int, int], ...] = ()  # (N, K, count) in one step
     triton_obstacle: str | None = None  # why tiles cannot run
     prompts_digest: str = ""
     index: int = 0  # among the configs that the backend has loaded
+
+    @property
+    def mxfp8_weights(self) -> set[tuple[int, int]]:
+        return {(n, k) for n, k, _ in self.mxfp8_gemms}
 
 
 @dataclass(frozen=True)

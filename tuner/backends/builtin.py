@@ -1,6 +1,8 @@
 """Our own runtime, in a worker that stays warm between trials and is replaced after a fault."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,36 +10,65 @@ from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
 from servetune.tuner.backends.base import EngineSpeed, Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
-from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
-from servetune.tuner.worker.process import Worker, WorkerFault
+from servetune.tuner.console import say
+from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, SizeCost, Tiles, Trial
+from servetune.tuner.worker.process import WorkerFault, WorkerGone, WorkerHandle, WorkerLost
+
+_MOST_LOSSES = 3
 
 
 class BuiltinBackend:
-    def __init__(self, worker: Worker, timeout_s: float) -> None:
+    def __init__(self, worker: WorkerHandle, timeout_s: float) -> None:
         self._worker = worker
         self._timeout_s = timeout_s
-        self._set_up_calls: list[tuple[str, tuple[object, ...]]] = []
+        self._set_up_steps: list[Callable[[], object]] = []
+
+    def stop(self) -> None:
+        self._worker.close()
 
     def claim_device(self, wanted: str) -> Environment:
-        return self._set_up("claim_device", wanted)
+        first: list[Environment] = []
+
+        def claim() -> Environment:
+            first.append(found := self._worker.call("claim_device", wanted))
+            if found != first[0]:
+                raise WorkerGone(
+                    f"a worker on {first[0].device} was replaced by an unlike one, on {found.device}"
+                )
+            return found
+
+        return self._set_up_by(claim)
+
+    def lock_gpus(self, config: Config) -> None:
+        """Waits until no other job uses them."""
+
+        def lock() -> None:
+            ids = self._worker.call("gpu_ids")
+            self._worker.lock_gpus([gpu for index, gpu in enumerate(ids) if index in config.gpus])
+
+        if config.device == "cuda":
+            self._set_up_by(lock)
 
     def open_model(self, model: ModelConfig) -> bool:
         """Checks the model's config, and says whether its checkpoint is MXFP8."""
         return self._set_up("open_model", model)
 
     def load(self, config: Config) -> Loaded:
+        self.lock_gpus(config)
         return self._set_up("load", config)
 
-    def measure(self, trial: Trial, progress: Progress) -> Measurement | Failure:
-        return self._attempt("measure", trial, progress=progress)
+    def measure(
+        self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
+    ) -> Measurement | Failure:
+        return self._attempt("measure", trial, give_up_after_s, progress=progress)
 
-    def step_ms(self, trial: Trial, progress: Progress) -> dict[int, float] | Failure:
-        """The cost of a decode step at each of the trial's graph sizes."""
-        return self._attempt("step_ms", trial, progress=progress)
+    def size_costs(self, trial: Trial, progress: Progress) -> dict[int, SizeCost] | Failure:
+        """Of each of the trial's graph sizes."""
+        return self._attempt("size_costs", trial, progress=progress)
 
     def decode(self, outputs: list[list[int]]) -> list[str] | None:
         """None if the model has no tokenizer."""
-        return self._worker.call("decode", outputs)
+        return self._set_up_by(partial(self._worker.call, "decode", outputs), again=False)
 
     def compile_tiles(self, tiles: Tiles) -> None:
         # If one tile brings the compiler down, it does so again when it is timed, and fails alone.
@@ -75,20 +106,34 @@ class BuiltinBackend:
         self._set_up("export_head", config, folder)
 
     def _set_up(self, method: str, *arguments: object) -> Any:
-        """No deadline, since a download may take any time. A replacement worker gets the same calls."""
+        return self._set_up_by(partial(self._worker.call, method, *arguments))
+
+    def _set_up_by(self, step: Callable[[], Any], again: bool = True) -> Any:
+        """No deadline, since a download may take any time. A replacement worker takes the step `again`."""
         try:
-            result = self._worker.call(method, *arguments)
+            result = self._on_a_ready_worker(step)
         except WorkerFault as fault:
             raise RunFailed(str(fault)) from None
-        self._set_up_calls.append((method, arguments))
+        self._set_up_steps += [step] * again
         return result
 
     def _attempt(self, method: str, *arguments: object, progress: Progress | None = None) -> Any:
-        if not self._worker.running:
-            calls, self._set_up_calls = self._set_up_calls, []
-            for earlier, its_arguments in calls:
-                self._set_up(earlier, *its_arguments)
-        try:
-            return self._worker.call(method, *arguments, timeout_s=self._timeout_s, progress=progress)
-        except (WorkerFault, BadInput) as fault:  # the user's own config was checked at load
-            return Failure(str(fault))
+        def call() -> Any:
+            try:
+                return self._worker.call(method, *arguments, timeout_s=self._timeout_s, progress=progress)
+            except (WorkerFault, BadInput) as fault:  # the user's own config was checked at load
+                return Failure(str(fault))
+
+        return self._set_up_by(call, again=False)
+
+    def _on_a_ready_worker(self, work: Callable[[], Any]) -> Any:
+        for _ in range(_MOST_LOSSES):
+            try:
+                if not self._worker.running:
+                    for step in self._set_up_steps:
+                        step()
+                return work()
+            except WorkerLost as lost:
+                cause = str(lost)
+                say("A worker was lost. Its work goes to a new one.", "yellow")
+        raise WorkerGone(f"a worker was lost {_MOST_LOSSES} times in a row: {cause}")

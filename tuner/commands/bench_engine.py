@@ -10,7 +10,8 @@ from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config, flatten
 from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import open_job, succeeded
+from servetune.tuner.job import succeeded
+from servetune.tuner.job_start import open_job
 from servetune.tuner.trial import Trial
 
 
@@ -21,7 +22,7 @@ def run(given: Mapping[str, Any]) -> None:
     with open_job("bench engine", given, _prepare) as job:
         speeds = {}
         for quantization in job.config.bench.quantizations:
-            trial = Trial(job.config.changed({"model.quantization": quantization}), job.given_tiles)
+            trial = Trial(job.config.changed({"model.quantization": quantization}), job.given.tiles)
             with progress_bar(f"model.quantization={quantization}") as progress:
                 speeds[quantization] = succeeded(job.backend.bench_engine(trial, progress), "The benchmark")
         sections = {
@@ -49,4 +50,4 @@ def _check(config: Config) -> None:
 def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
     backend.check_engine_bench(config)
     quantizes = "mxfp8" in config.bench.quantizations
-    return Loaded(tuple((n, k) for n, k, _ in backend.mxfp8_shapes()) if quantizes else ())
+    return Loaded(backend.mxfp8_shapes() if quantizes else ())

@@ -1,6 +1,8 @@
 """`servetune bench gemm`: tunes tiles for a list of shapes, then replays them beside cuBLAS and Marlin."""
 
+import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from servetune.dashboards.terminal import summary
@@ -9,10 +11,11 @@ from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import open_job, succeeded
+from servetune.tuner.job import succeeded
+from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import Metrics
 from servetune.tuner.spaces.tiles import shapes_to_tune
-from servetune.tuner.tile_search import as_records, as_tiles, search_tiles
+from servetune.tuner.tile_search import as_tiles, search_tiles
 
 Shapes = tuple[tuple[int, int, int], ...]  # (N, K, count)
 
@@ -30,21 +33,13 @@ def minimax_m3(tp: int) -> Shapes:
 
 
 def run(given: Mapping[str, Any]) -> None:
-    shapes: Shapes = ()
-
-    def prepare(backend: BuiltinBackend, config: Config) -> Loaded:
-        nonlocal shapes
-        if config.device != "cuda":
-            raise BadInput("device: `bench gemm` needs a CUDA GPU, and this run has none. Use a GPU host.")
-        shapes = _named_shapes(backend, config)
-        return Loaded(tuple(dict.fromkeys((n, k) for n, k, _ in shapes)))
-
-    with open_job("bench gemm", given, prepare, with_model=False) as job:
-        config, gpu = job.config, job.environment.gpu
-        buckets = shapes_to_tune(job.loaded.mxfp8_weights, config.bench.rows)
-        tuned = search_tiles(job, buckets, gpu) if gpu and config.search.tile_trials else []
-        tiles = as_tiles(tuned, job.given_tiles)
-        table_file = job.write_tiles(tiles)
+    with open_job("bench gemm", given, _prepare, with_model=False) as job:
+        config, gpu, shapes = job.config, job.environment.gpu, job.loaded.mxfp8_gemms
+        launches = shapes_to_tune(shapes, dict.fromkeys(config.bench.rows, 1))
+        started = time.monotonic()
+        tuned = search_tiles(job, launches, gpu) if gpu and config.search.tile_trials else []
+        tuning_s, tiles = time.monotonic() - started, as_tiles(tuned, job.given.tiles)
+        table_file = job.write_tiles(tiles, [found.shape.bucket() for found in tuned])
         with progress_bar("Replay") as progress:
             replay = succeeded(job.backend.replay_gemms(config, shapes, tiles, progress), "The replay")
         if replay.marlin_obstacle:
@@ -58,9 +53,16 @@ def run(given: Mapping[str, Any]) -> None:
             "shapes": shapes,
             "replay_ms": replay.milliseconds,
             "relative_error": replay.relative_error,
-            "tiles": as_records(tuned),
+            "tiles": [asdict(found) for found in tuned],
+            "tuning_s": tuning_s,
         }
         results.print(summary(job.save(metrics, sections, [table_file])))
+
+
+def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
+    if config.device != "cuda":
+        raise BadInput("device: `bench gemm` needs a CUDA GPU, and this run has none. Use a GPU host.")
+    return Loaded(_named_shapes(backend, config))
 
 
 def _named_shapes(backend: BuiltinBackend, config: Config) -> Shapes:

@@ -13,10 +13,12 @@ from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.comparison import config_difference, metric_changes
 from servetune.tuner.config import EXPECTED, Config, suggestion
 from servetune.tuner.console import results
-from servetune.tuner.gates import floor_gates, junit_xml
-from servetune.tuner.job import Job, open_job
+from servetune.tuner.gates import fixed_gates, junit_xml
+from servetune.tuner.job import Job, succeeded
+from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import derive
 from servetune.tuner.overrides import as_typed
+from servetune.tuner.tile_check import checked_tiles
 from servetune.tuner.tile_table import TileSource
 from servetune.tuner.trial import GateFailed, Measurement, Trial
 
@@ -55,16 +57,13 @@ def run(given: Mapping[str, Any]) -> None:
         return sides[0].loaded
 
     with open_job("compare", variants[0][1], prepare) as job:
-        trials = [_trial(job, side) for side in sides]
-        runs = job.measure_in_turns(
-            list(zip((side.name for side in sides), trials, strict=True)),
-            job.config.compare.repeats,
-            "compare",
-        )
+        trials = [(side.name, _trial(job, side)) for side in sides]
+        measured = job.measure_in_turns(trials, job.config.compare.repeats, "compare")
+        runs = [succeeded(repeats, "The comparison") for repeats in measured]
         gates = [
             replace(gate, name=f"{side.name}: {gate.name}")
             for side, repeats in zip(sides, runs, strict=True)
-            for gate in floor_gates(side.config.gates, derive(*repeats))
+            for gate in fixed_gates(side.config.gates, derive(*repeats))
         ]
         files = [run_folder.write(job.config.out / "junit.xml", junit_xml(gates, True))] if gates else []
         described = [
@@ -119,15 +118,12 @@ def _check_they_differ(names: Sequence[str], configs: Sequence[Config]) -> None:
 
 
 def _trial(job: Job, side: _Side) -> Trial:
-    tiles, notes = side.tile_source.usable(side.loaded.mxfp8_weights, job.environment)
+    given = side.tile_source.usable(side.loaded.mxfp8_weights, job.environment)
     if side.config.fault != job.config.fault and side.config.fault != "none":
-        notes.append(f"{side.name} injects a deliberate defect.")
-    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.mxfp8_weights:
-        notes.append("The model has no MXFP8 layer, so all sides run alike. Use model.quantization=mxfp8.")
-    for note in notes:
-        if note not in job.notes:
-            job.note(note)
-    return Trial(side.config, tiles, side.loaded.index)
+        job.note(f"{side.name} injects a deliberate defect.")
+    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.mxfp8_gemms:
+        job.note("The model has no MXFP8 layer, so all sides run alike. Use model.quantization=mxfp8.")
+    return Trial(side.config, checked_tiles(job, side.config, given, side.loaded).tiles, side.loaded.index)
 
 
 def _described(

@@ -114,7 +114,7 @@ class _Diagnosis:
         return None
 
     def _run(self, variant: Variant, stage: str) -> Judged | Failure:
-        trial = Trial(self._job.config.changed(variant.changes), self._job.given_tiles)
+        trial = Trial(self._job.config.changed(variant.changes), self._job.given.tiles)
         name = " ".join(
             [f"{'remedy' if stage == 'remedy' else variant.variable}:", *variant.overrides]
         ).rstrip(":")

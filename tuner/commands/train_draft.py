@@ -6,7 +6,8 @@ from typing import Any
 from servetune.dashboards.terminal import summary
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import open_job, succeeded
+from servetune.tuner.job import succeeded
+from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import Metrics
 
 

@@ -1,113 +1,203 @@
-"""`servetune tune`: tiles, then graph lists, then a fresh contest between the winner and the default."""
+"""`servetune tune`: tiles, then serving knobs, then a fresh contest between the winner and the default."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from servetune.tuner import run_folder
 from servetune.tuner.console import progress_bar
+from servetune.tuner.contest import Contest, Duel, Verdict
 from servetune.tuner.exports.native import best_yaml
-from servetune.tuner.gain import paired_gain
-from servetune.tuner.graph_search import GraphSearch, draft_lengths, knobs_of, search_graphs
-from servetune.tuner.job import CPU_LABEL, Job, succeeded
-from servetune.tuner.judge import Judged, open_judged_job
-from servetune.tuner.metrics import derive, objective
-from servetune.tuner.spaces.tiles import shapes_to_tune
-from servetune.tuner.tile_search import TunedShape, as_records, as_tiles, search_tiles
+from servetune.tuner.job import Job, succeeded
+from servetune.tuner.judge import Judge, Judged, open_judged_job
+from servetune.tuner.objectives import OBJECTIVES, binding_limits, pareto_front, score_of
+from servetune.tuner.serving_search import ServingSearch
+from servetune.tuner.spaces.serving import Knobs, Traffic
+from servetune.tuner.standings import Scored, Standings
+from servetune.tuner.tile_plan import TilePlan, plan_tiles
+from servetune.tuner.tile_search import as_tiles
 from servetune.tuner.trial import Failure, GateFailed, Measurement, Trial
+
+_UNCONFIRMED = "The search was interrupted. This is its best trial so far, and no gain has been confirmed."
 
 
 def run(given: Mapping[str, Any]) -> None:
     with open_judged_job("tune", given) as (job, judge):
-        with progress_bar("Default config") as progress:
-            outcome = job.run_trial(f"default: {knobs_of(job.config)}", "default", job.default, progress)
-            default = judge.judge(job.default, succeeded(outcome, "The default config"), control=True)
-        tuned_shapes = _tune_tiles(job, default.measurement)
-        search = search_graphs(job, judge, as_tiles(tuned_shapes, job.given_tiles), default)
+        tuning = _Tuning(job, judge, given)
+        try:
+            verdict, duel = tuning.search_and_decide()
+        except KeyboardInterrupt:
+            tuning.conclude("keep_default", None, interrupted=True)
+            raise
+        failure = tuning.conclude(verdict, duel)
+    if failure:
+        raise GateFailed(failure)
 
-        winner, repeats, confirmation = default, [], None
-        verdict = "keep_default" if search.feasible(default) else "infeasible"
-        if challenger := _best_challenger(search):
-            # Fresh runs of both, since the search's winner is partly its luckiest.
-            sides = [("default", job.default), ("tuned", challenger.trial)]
-            before, after = job.measure_in_turns(sides, job.config.search.confirm_repeats, "confirm")
-            gain = paired_gain(list(map(objective, before)), list(map(objective, after)))
-            repeats = before
-            # Gates come before speed: a default that fails them loses to any trial that passes.
-            if gain.is_real or verdict == "infeasible":
-                winner, repeats, verdict = challenger, after, "improved"
-            confirmation = {
-                "default": _described(search, default, before),
-                "tuned": _described(search, challenger, after),
-                "gain": asdict(gain),
-            }
-            job.tracked.log(metrics={f"gain_{name}": value for name, value in asdict(gain).items()})
-        job.tracked.tag("verdict", verdict)
+
+class _Tuning:
+    def __init__(self, job: Job, judge: Judge, given: Mapping[str, Any]) -> None:
+        assert job.ledger
+        self._job, self._judge, self._given, self._ledger = job, judge, given, job.ledger
+        self._objective = job.config.search.objective
+        with progress_bar("Default config") as progress:
+            outcome = job.measure_once(
+                "default", f"default: {Knobs.of(job.config)}", "default", job.default, progress
+            )
+            self._baseline = succeeded(outcome, "The default config")
+            self._standings = Standings(
+                job.config.search, judge.judge(job.default, self._baseline, control=True)
+            )
+        self._traffic = Traffic(job.config, self._baseline)
+        self._search = ServingSearch(job, job.ledger, judge, self._standings)
+        self._tile_plan = TilePlan()
+        self._fresh: dict[Scored, Scored] = {}  # each as its latest fresh runs show it
+        self._front: list[Scored] = []
+
+    def search_and_decide(self) -> tuple[Verdict, Duel[Scored, Measurement] | None]:
+        job, standings, search = self._job, self._standings, self._job.config.search
+        self._tile_plan = plan_tiles(job, self._traffic, self._baseline)
+        self._search.run(self._traffic, as_tiles(self._tile_plan.kept, job.given.tiles))
+        if self._objective == "pareto":
+            self._front = self._measure_front()
+        score = partial(score_of, self._objective)
+        contest = Contest(self._in_turns, score, self._passes, search.finalists, search.confirm_repeats)
+        return contest.decide(standings.default, standings.challengers())
+
+    def conclude(
+        self, verdict: Verdict, duel: Duel[Scored, Measurement] | None, interrupted: bool = False
+    ) -> str | None:
+        """Writes the run's files. If nothing is feasible, returns why."""
+        job, standings = self._job, self._standings
+        winner, repeats = standings.default, duel.default_runs if duel else ()
+        if duel and verdict == "improved":
+            winner, repeats = duel.challenger, duel.challenger_runs
+        elif interrupted:
+            winner = standings.leader()
+            verdict = verdict if standings.feasible(winner) else "infeasible"
+        run = self._baseline if winner is standings.default else self._search.measurement_of(winner)
+        winner = winner if interrupted else self._fresh.get(winner, winner)
+        contenders = (self._fresh.get(scored, scored) for scored in standings.comparable())
+        binding = binding_limits([(s.name, s.gates) for s in contenders]) if verdict == "infeasible" else None
+
+        run_folder.clear(job.config.out)
+        files = [] if verdict == "infeasible" else self._write_configs(winner.trial, interrupted)
         sections = {
             "verdict": verdict,
-            "confirmation": confirmation,
+            "interrupted": interrupted,
+            "study": {"name": self._ledger.name or self._ledger.study, "resumed": self._ledger.resumed},
+            "objective": OBJECTIVES[self._objective],
+            "confirmation": duel and self._confirmation(duel),
+            "binding": binding,
+            "pareto": [self._described(s) | {"config": f"pareto-{i}"} for i, s in enumerate(self._front)],
+            **self._search_record(),
+        }
+        job.tracked.tag("verdict", verdict)
+        if duel:
+            job.tracked.log(metrics={f"gain_{name}": value for name, value in asdict(duel.gain).items()})
+        self._judge.conclude(
+            Judged(winner.trial, run, winner.gates), sections, files, repeats, not interrupted
+        )
+        return _why_infeasible(binding, standings) if verdict == "infeasible" else None
+
+    def _in_turns(
+        self, sides: Sequence[Scored], repeats: int, stage: str
+    ) -> list[list[Measurement] | Failure]:
+        return self._job.measure_in_turns([(side.name, side.trial) for side in sides], repeats, stage)
+
+    def _passes(self, side: Scored, runs: Sequence[Measurement]) -> bool:
+        self._fresh[side] = self._standings.on_fresh_runs(side, runs)
+        return self._standings.feasible(self._fresh[side])
+
+    def _measure_front(self) -> list[Scored]:
+        """Luck helps a trial onto the front, so its points are reported as a second run finds them."""
+        standings = self._standings
+        allowed = [s for s in standings.scored if standings.in_the_space(s) and standings.feasible(s)]
+        front = pareto_front(allowed, standings.values)
+        again = [
+            standings.on_fresh_runs(scored, runs)
+            for scored, runs in zip(front, self._in_turns(front, 1, "front"), strict=True)
+            if not isinstance(runs, Failure)
+        ]
+        return pareto_front(list(filter(standings.feasible, again)), standings.values)
+
+    def _write_configs(self, winner: Trial, interrupted: bool) -> list[Path]:
+        job, on_gpu = self._job, self._job.environment.gpu is not None
+        files = []
+
+        def write(name: str, trial: Trial, tiles_name: str, caveat: str | None = None) -> None:
+            text = best_yaml(trial.config, self._given, tiles_name if on_gpu else None, name, caveat)
+            files.append(run_folder.write(job.config.out / f"{name}.yaml", text))
+            if on_gpu:
+                tuned = [
+                    found
+                    for found in self._tile_plan.kept
+                    if (found.shape.bucket(), found.tile) in trial.tiles
+                ]
+                files.append(
+                    job.write_tiles(trial.tiles, [found.shape.bucket() for found in tuned], tiles_name)
+                )
+
+        write("best", winner, "tiles.json", _UNCONFIRMED if interrupted else None)
+        for index, point in enumerate(self._front):
+            write(f"pareto-{index}", point.trial, f"pareto-{index}-tiles.json")
+        return files
+
+    def _search_record(self) -> dict[str, Any]:
+        search, kept = self._search, self._tile_plan.kept
+        return {
+            "space": self._traffic.choices,
             "graphs": {
-                "histogram": search.histogram,
-                "step_ms": search.step_ms,
+                "histogram": self._traffic.histogram,
+                **{
+                    name: {size: getattr(cost, name) for size, cost in search.costs.items()}
+                    for name in ("step_ms", "own_bytes", "pool_bytes", "capture_s")
+                },
                 "proposed": search.proposed,
-                "suspect_sizes": sorted(search.suspect_sizes),
+                "suspect_sizes": sorted(self._standings.suspect_sizes),
             },
-            "tiles": as_records(tuned_shapes),
+            "tiles": [asdict(found) | {"kept": found in kept} for found in self._tile_plan.tuned],
             "trials": [
-                _settings(trial) | {"failure": found.reason}
+                _settings(knobs) | {"pruned" if found.pruned else "failure": found.reason}
                 if isinstance(found, Failure)
-                else _described(search, found)
-                for trial, found in search.outcomes.items()
+                else self._described(found)
+                for knobs, found in search.outcomes.items()
             ],
         }
-        files = [] if verdict == "infeasible" else _write_best(job, given, winner.trial)
-        judge.conclude(winner, sections, files, repeats)
-    winner.enforce()
-    if verdict == "infeasible":
-        raise GateFailed(f"every trial has a graph size that is not trusted: {sorted(search.suspect_sizes)}.")
+
+    def _confirmation(self, duel: Duel[Scored, Measurement]) -> dict[str, Any]:
+        sides = {
+            "default": (self._standings.default, duel.default_runs),
+            "tuned": (duel.challenger, duel.challenger_runs),
+        }
+        return {"gain": asdict(duel.gain)} | {
+            role: self._described(self._standings.on_fresh_runs(scored, runs))
+            | {"repeats": [score_of(self._objective, run) for run in runs]}
+            for role, (scored, runs) in sides.items()
+        }
+
+    def _described(self, scored: Scored) -> dict[str, Any]:
+        return _settings(scored.knobs) | {
+            "name": scored.name,
+            "tuned_shapes": len(scored.trial.tiles),
+            "metrics": scored.metrics,
+            "feasible": self._standings.feasible(scored),
+            "in_space": self._standings.in_the_space(scored),
+            "failed_gates": [gate.name for gate in scored.gates if not gate.passed],
+        }
 
 
-def _tune_tiles(job: Job, baseline: Measurement) -> list[TunedShape]:
-    gpu, config = job.environment.gpu, job.config
-    if gpu is None:
-        job.note(f"No GPU: skipping GEMM tiles, and searching the rest on the CPU. {CPU_LABEL}")
-        return []
-    obstacles = {
-        "the model has no MXFP8 layer (use model.quantization=mxfp8)": not job.loaded.mxfp8_weights,
-        "gemm.backend is native": config.gemm.backend == "native",
-        "search.tile_trials is 0": not config.search.tile_trials,
-        "this workload has no decode step": not baseline.steps.decode_by_batch,
-    }
-    if obstacle := next((text for text, holds in obstacles.items() if holds), job.loaded.triton_obstacle):
-        job.note(f"Skipping GEMM tiles: {obstacle}.")
-        return []
-    # The search for a list may pick any size up to the largest batch, and the default list may pad past it.
-    sizes = {*range(1, max(baseline.steps.decode_by_batch) + 1), *baseline.steps.replays_by_size}
-    rows = {size * (1 + length) for size in sizes for length in draft_lengths(config)}
-    return search_tiles(job, shapes_to_tune(job.loaded.mxfp8_weights, rows), gpu, budget_share=0.5)
+def _settings(knobs: Knobs) -> dict[str, Any]:
+    settings = asdict(knobs)
+    return {"graphs": {name: settings.pop(name) for name in ("batch_sizes", "padding")}, **settings}
 
 
-def _best_challenger(search: GraphSearch) -> Judged | None:
-    eligible = (j for j in search.judged if j.trial != search.baseline.trial and search.feasible(j))
-    return max(eligible, key=lambda judged: objective(judged.measurement), default=None)
-
-
-def _settings(trial: Trial) -> dict[str, Any]:
-    graphs = trial.config.graphs.model_dump(mode="json")
-    return {"graphs": graphs, "draft_length": trial.config.draft.tokens, "tuned_shapes": len(trial.tiles)}
-
-
-def _described(search: GraphSearch, judged: Judged, repeats: Sequence[Measurement] = ()) -> dict[str, Any]:
-    return _settings(judged.trial) | {
-        "metrics": derive(*repeats or [judged.measurement]),
-        "feasible": search.feasible(judged),
-        "failed_gates": [gate.name for gate in judged.failed],
-        **({"repeats": list(map(objective, repeats))} if repeats else {}),
-    }
-
-
-def _write_best(job: Job, given: Mapping[str, Any], winner: Trial) -> list[Path]:
-    out, on_gpu = job.config.out, job.environment.gpu is not None
-    files = [run_folder.write(out / "best.yaml", best_yaml(winner.config, given, on_gpu))]
-    return [*files, job.write_tiles(winner.tiles)] if on_gpu else files
+def _why_infeasible(binding: Mapping[str, Any] | None, standings: Standings) -> str:
+    if not binding:
+        return f"every trial has a graph size that is not trusted: {sorted(standings.suspect_sizes)}."
+    value = "no value" if binding["value"] is None else f"{binding['value']:.4g}"
+    return (
+        f"no trial keeps the limits. {binding['name']} binds: the closest, {binding['closest_trial']}, "
+        f"has {value} against {binding['limit']:.4g}."
+    )

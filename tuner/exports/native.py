@@ -8,29 +8,47 @@ import yaml
 
 from servetune.tuner.config import Config
 
-TILES_FILE = "tiles.json"
-
 _HEADER = """\
-# Run this with: servetune measure --config-dir THIS_FOLDER --config-name best
+# Run this with: servetune measure --config-dir THIS_FOLDER --config-name {name}
 # `groups` comes last so that a group named on the command line, such as workload=synthetic, wins.
 defaults: [base, _self_, groups]
 
 """
-_NOT_SAVED = ("home", "out", "fault", "compare", "diagnose", "train", "kv_size", "ui", "bench")
+_NOT_SAVED = (
+    "home",
+    "out",
+    "fault",
+    "tracking",
+    "cluster",
+    "compare",
+    "diagnose",
+    "train",
+    "kv_size",
+    "ui",
+    "bench",
+)
 # These follow the machine and the checkpoint, unless the user fixed them.
 _SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs")
 
 
-def best_yaml(config: Config, given: Mapping[str, Any], with_tiles: bool) -> str:
+def best_yaml(
+    config: Config,
+    given: Mapping[str, Any],
+    tiles_file: str | None,
+    name: str = "best",
+    caveat: str | None = None,
+) -> str:
     """Every value is written out, so that a later change of a default cannot change this config."""
     values = {key: value for key, value in config.plain().items() if key not in _NOT_SAVED}
-    values["gemm"]["tiles"] = TILES_FILE if with_tiles else None if config.gemm.tiles is None else "shipped"
+    values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
     values["gates"]["record"] = None
+    values["search"] |= {"study": None, "storage": None}
     values["device"] = given["device"]
     for section, name in (key.split(".") for key in _SAVED_AS_GIVEN):
         values[section][name] = given[section][name]
-    label = "" if config.fault == "none" else f"# Tuned under fault={config.fault}, which is left out here.\n"
-    return label + _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
+    header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)
+    return header + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def literal(text: str) -> str:

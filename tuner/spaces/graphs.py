@@ -1,20 +1,43 @@
-"""Lists of CUDA-graph batch sizes, searched together with the draft length."""
+"""Lists of CUDA-graph batch sizes that come from a rule. Sizes count requests."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from servetune.tuner.config import MAX_BATCH, GraphsConfig
+from servetune.tuner.config import MAX_BATCH
 
 _MAX_CANDIDATES = 64
 
 
-def default_sizes(max_batch: int) -> list[int]:
+def default_sizes(max_batch: int, drafts: int = 0) -> list[int]:
     """TensorRT-LLM's list with padding: 1, 2, 4, every 8 up to 128, then every 64."""
-    rule = [1, 2, 4, *range(8, 128, 8), *range(128, max_batch, 64)]
-    return [size for size in rule if size < max_batch] + [max_batch]
+    return _ending_at(max_batch, [1, 2, 4, *range(8, 128, 8), *range(128, max_batch, 64)])
+
+
+def vllm_sizes(max_batch: int, drafts: int) -> list[int]:
+    """vLLM 0.35 on Hopper. Its grid counts tokens and stops at 512, so a large batch may have no graph."""
+    per_request = 1 + drafts
+    grid = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
+    tokens = [*grid, *(requests * per_request for requests in [*grid, max_batch] if drafts)]
+    cap = min(2 * max_batch * per_request, 512)
+    return sorted({min(math.ceil(count / per_request), max_batch) for count in tokens if count <= cap})
+
+
+def sglang_sizes(max_batch: int, drafts: int) -> list[int]:
+    """SGLang 1.0."""
+    if drafts:
+        rule = [*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8)]
+        return _ending_at(max_batch, [*rule, *range(272, max_batch, 16)])
+    rule = [1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, max_batch, 32)]
+    return _ending_at(max_batch, rule)
+
+
+# Each takes the largest batch and the draft length.
+ENGINE_LISTS: dict[str, Callable[[int, int], list[int]]] = {
+    "trtllm": default_sizes,
+    "vllm": vllm_sizes,
+    "sglang": sglang_sizes,
+}
+NAMED_LISTS = ENGINE_LISTS | {"all": lambda max_batch, drafts: list(range(1, max_batch + 1))}
 
 
 def candidate_sizes(largest_batch: int) -> list[int]:
@@ -25,95 +48,10 @@ def candidate_sizes(largest_batch: int) -> list[int]:
     return [*range(1, 8), *range(stride, largest_batch, stride), largest_batch]
 
 
-def cheapest_sizes(histogram: Mapping[int, int], step_ms: Mapping[int, float], limit: int) -> list[int]:
-    """The list of at most `limit` sizes that runs the histogram's steps soonest, with padding.
-
-    Exact: a size serves the batches above the size before it, so the best list that ends at a size
-    extends a best list that ends at a smaller one. Ties go to the shorter list.
-    """
-    steps_up_to = list(accumulate(histogram.get(batch, 0) for batch in range(max(step_ms) + 1)))
-    best: dict[int, tuple[float, int, list[int]]] = {0: (0.0, 0, [])}
-    for _ in range(min(limit, len(step_ms))):
-        best = {0: best[0]} | {
-            size: min(
-                (cost + (steps_up_to[size] - steps_up_to[last]) * ms, count + 1, [*sizes, size])
-                for last, (cost, count, sizes) in best.items()
-                if last < size
-            )
-            for size, ms in step_ms.items()
-        }
-    return min(found for size, found in best.items() if size >= max(histogram))[2]
-
-
 def sizes_above(batch: int, count: int) -> list[int]:
     """The next sizes of the default rule."""
     return [size for size in default_sizes(MAX_BATCH) if size > batch][:count]
 
 
-@dataclass(frozen=True)
-class Knobs:
-    graphs: GraphsConfig
-    draft_length: int  # 0 without a draft
-
-    def __str__(self) -> str:
-        return f"{self.graphs}, draft length {self.draft_length}" if self.draft_length else str(self.graphs)
-
-
-@dataclass(frozen=True)
-class GraphSpace:
-    """Lists of at most `max_graphs` candidates, of which exactly one, the cover, holds the largest batch."""
-
-    candidates: Sequence[int]
-    largest_batch: int
-    max_graphs: int
-    draft_lengths: Sequence[int] = (0,)
-
-    @property
-    def _smaller(self) -> list[int]:
-        return [size for size in self.candidates if size < self.largest_batch]
-
-    @property
-    def _slots(self) -> list[str]:
-        return [f"size_{slot}" for slot in range(min(self.max_graphs - 1, len(self._smaller)))]
-
-    @property
-    def axes(self) -> dict[str, Sequence[Any]]:
-        # A slot at the largest batch is empty, and slots of one size merge: so lists get shorter.
-        return dict.fromkeys(self._slots, range(1, self.largest_batch + 1)) | {
-            "cover": [size for size in self.candidates if size >= self.largest_batch],
-            "padding": (True, False),
-            "draft_length": self.draft_lengths,
-        }
-
-    def point(self, knobs: Knobs) -> dict[str, Any] | None:
-        """None for a list that lies outside the space, as the user's own may."""
-        *sizes, cover = knobs.graphs.batch_sizes or (0,)
-        if (
-            len(sizes) > len(self._slots)
-            or set(sizes) - set(self._smaller)
-            or cover not in self.axes["cover"]
-        ):
-            return None
-        filled = dict.fromkeys(self._slots, self.largest_batch) | dict(zip(self._slots, sizes, strict=False))
-        return filled | {"cover": cover, "padding": knobs.graphs.padding, "draft_length": knobs.draft_length}
-
-    def nearest(self, point: Mapping[str, Any], tried: Collection[Knobs]) -> Knobs | None:
-        """What lies at `point`. If that was tried, something untried as few changes away as possible."""
-        smaller, axes = self._smaller, self.axes
-        snapped = {min(self.candidates, key=lambda size: abs(size - point[slot])) for slot in self._slots}
-        queue = [(frozenset(snapped & set(smaller)), point["cover"], point["padding"], point["draft_length"])]
-        seen = set(queue)
-        for sizes, cover, padding, length in queue:
-            knobs = Knobs(GraphsConfig(batch_sizes=(*sizes, cover), padding=padding), length)
-            if knobs not in tried:
-                return knobs
-            neighbours = [
-                *((sizes, cover, padding, other) for other in self.draft_lengths),
-                *((sizes ^ {size}, cover, padding, length) for size in smaller),
-                *((sizes, other, padding, length) for other in axes["cover"]),
-                (sizes, cover, not padding, length),
-            ]
-            fresh = [other for other in neighbours if other not in seen and len(other[0]) < self.max_graphs]
-            queue += fresh
-            seen.update(fresh)
-        return None
+def _ending_at(max_batch: int, rule: Iterable[int]) -> list[int]:
+    return [size for size in rule if size < max_batch] + [max_batch]

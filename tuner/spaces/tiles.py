@@ -1,17 +1,53 @@
-"""GEMM tiles: which shapes need one, and the tiles of one shape."""
+"""GEMM tiles: which shapes need one, how much effort each gets, and the tiles of one shape."""
 
+import heapq
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from servetune.kernels.gemm_tiles import Shape, Tile
 
+FEWEST_TRIALS = 4
 
-def shapes_to_tune(weights: Iterable[tuple[int, int]], rows: Collection[int]) -> list[Shape]:
-    """One shape for each tile-table bucket, at the largest of the `rows` that fall in it."""
-    return sorted(
-        {Shape(m, n, k).bucket(): Shape(m, n, k) for n, k in weights for m in sorted(rows)}.values()
+
+def shapes_to_tune(
+    gemms: Iterable[tuple[int, int, int]], steps_by_rows: Mapping[int, float]
+) -> dict[Shape, float]:
+    """One shape for each tile-table bucket, at the commonest M in it, with the bucket's launches.
+
+    `gemms` holds the (N, K, count) of one step.
+    """
+    launches: Counter[Shape] = Counter()
+    timed_at = {}
+    for n, k, count in gemms:
+        for rows, steps in sorted(steps_by_rows.items(), key=lambda item: item[::-1]):
+            shape = Shape(rows, n, k)
+            launches[shape.bucket()] += count * steps  # type: ignore[assignment]
+            timed_at[shape.bucket()] = shape
+    return {timed_at[bucket]: launches[bucket] for bucket in sorted(timed_at)}
+
+
+def share_out(
+    mean_trials: int, time_spent: Mapping[Shape, float], most: Mapping[Shape, int]
+) -> dict[Shape, int]:
+    """Trials in proportion to the time spent, but a few for every shape, and no more than it has tiles."""
+    trials = {shape: min(FEWEST_TRIALS, mean_trials, most[shape]) for shape in time_spent}
+    left = mean_trials * len(trials) - sum(trials.values())
+    queue = [(trials[shape] / spent, shape) for shape, spent in time_spent.items() if spent]
+    heapq.heapify(queue)
+    while left and queue:
+        _, shape = heapq.heappop(queue)
+        if trials[shape] < most[shape]:
+            trials[shape], left = trials[shape] + 1, left - 1
+            heapq.heappush(queue, (trials[shape] / time_spent[shape], shape))
+    return trials
+
+
+def shape_distance(one: Shape, other: Shape) -> float:
+    return sum(
+        abs(math.log2(a / b)) for a, b in zip(*(vars(s.bucket()).values() for s in (one, other)), strict=True)
     )
 
 
@@ -23,8 +59,8 @@ class TileSpace:
     def axes(self) -> dict[str, Sequence[Any]]:
         return {f.name: sorted({getattr(tile, f.name) for tile in self.legal}) for f in fields(Tile)}
 
-    def point(self, tile: Tile) -> dict[str, Any] | None:
-        return asdict(tile) if tile in self.legal else None
+    def point(self, tile: Tile) -> dict[str, Any]:
+        return asdict(tile)
 
     def nearest(self, point: Mapping[str, Any], tried: Collection[Tile]) -> Tile | None:
         """The untried legal tile that is closest to `point`, so that no trial goes to an illegal one."""

@@ -1,15 +1,17 @@
-"""Closed-loop clients: each sends its next request the moment that its last one ends."""
+"""Clients. Each sends its next request when its last one has ended, and the next one has arrived."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Protocol
 
 from servetune.runtime.request import Request
 from servetune.tuner.trial import RequestRecord
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.workloads import Conversation
+
+_LONGEST_SLEEP_S = 0.1
 
 
 class Server(Protocol):
@@ -28,25 +30,43 @@ class _Sent:
     finished_s: float = 0.0
 
 
-def run_closed_loop(
-    server: Server, conversations: Sequence[Conversation], concurrency: int, report: Report
+def run_clients(
+    server: Server,
+    conversations: Sequence[Conversation],
+    concurrency: int,
+    report: Report,
+    arrivals: Sequence[float] | None = None,
+    give_up_after_s: float = math.inf,
 ) -> tuple[RequestRecord, ...]:
-    """The records come in the workload's order, turn after turn."""
-    unopened = iter(enumerate(conversations))
-    log: dict[Request, _Sent] = {}
-    closed, start = 0, time.perf_counter()
+    """The records come in the workload's order, turn after turn. With no `arrivals` the loop is closed.
 
-    def send(request: Request, conversation: int, turn: int) -> None:
-        log[request] = _Sent(conversation, turn, time.perf_counter() - start)
+    After `give_up_after_s` no conversation is opened, so the last ones have no record.
+    """
+    log: dict[Request, _Sent] = {}
+    opened, closed, start = 0, 0, time.perf_counter()
+
+    def send(request: Request, conversation: int, turn: int, sent_s: float) -> None:
+        log[request] = _Sent(conversation, turn, sent_s)
         server.submit(request)
 
-    def open_next(count: int) -> None:
-        for index, conversation in islice(unopened, count):
-            send(conversation.first_request(), index, 0)
+    def open_those_due() -> float | None:
+        """Returns the wait until the next arrival, or None if no more can be opened for now."""
+        nonlocal opened
+        while opened < min(len(conversations), closed + concurrency):
+            if (now := time.perf_counter() - start) > give_up_after_s:
+                break
+            # Latency counts from the arrival, or a server that falls behind would hide its backlog.
+            due = arrivals[opened] if arrivals else now
+            if due > now:
+                return due - now
+            send(conversations[opened].first_request(), opened, 0, due)
+            opened += 1
+        return None
 
-    open_next(concurrency)
-    while not server.idle:
-        grown = server.step()
+    while (wait_s := open_those_due()) or not server.idle:
+        if wait_s and server.idle:
+            time.sleep(min(wait_s, _LONGEST_SLEEP_S))
+        grown = [] if server.idle else server.step()
         now = time.perf_counter() - start
         for request in grown:
             sent = log[request]
@@ -55,10 +75,9 @@ def run_closed_loop(
                 continue
             sent.finished_s = now
             if sent.turn == 0 and (second := conversations[sent.conversation].second_request(request)):
-                send(second, sent.conversation, 1)
+                send(second, sent.conversation, 1, now)
             else:
                 closed += 1
-                open_next(1)
         report(closed / len(conversations))
     return tuple(
         RequestRecord(

@@ -10,7 +10,7 @@ from servetune.runtime.pages import pages_for
 from servetune.tuner.backends.base import EngineSpeed
 from servetune.tuner.config import Config
 from servetune.tuner.trial import Trial
-from servetune.tuner.worker.clients import run_closed_loop
+from servetune.tuner.worker.clients import run_clients
 from servetune.tuner.worker.engines import Engines, decoding_role
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.workloads import build_conversations
@@ -49,7 +49,7 @@ def bench_engine(trial: Trial, source: ModelSource, report: Report) -> EngineSpe
         lengths = {"requests": requests, "prompt_tokens": prompt, "max_tokens": output, "length_spread": 0.0}
         workload = config.workload.model_copy(update={"name": "synthetic", **lengths})
         conversations = build_conversations(workload, source, config.seed)
-        records = run_closed_loop(engine, conversations, concurrency, lambda _: report(share_done))
+        records = run_clients(engine, conversations, concurrency, lambda _: report(share_done))
         return max(record.finished_s for record in records)
 
     seconds(max(bench.batches), bench.decode_prompt, short, max(bench.batches), 0)  # a warm-up

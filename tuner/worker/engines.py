@@ -1,6 +1,7 @@
 """Weights that stay loaded, and the engines that trials build on them."""
 
 import gc
+import math
 from dataclasses import dataclass, replace
 from importlib.resources import files
 
@@ -32,6 +33,25 @@ class Role:
     page_size: int
     pages: int | None
     pages_key: str
+
+    @property
+    def pages_per_request(self) -> int:
+        return pages_for(reach(self.settings.context, self.settings.draft_length), self.page_size)
+
+    def pages_within(self, fit: int) -> int:
+        """Pages beyond what a full batch of the longest request takes would never be touched."""
+        least = self.pages_per_request
+        if self.pages is not None and self.pages < least:
+            raise BadInput(
+                f"{self.pages_key}: the longest request has {self.settings.context} tokens, which "
+                f"{self.pages} pages cannot hold. Use at least {least}."
+            )
+        if (self.pages or least) > fit:
+            raise BadInput(
+                f"kv.memory_fraction leaves room for {fit} KV pages, and {self.pages or least} are "
+                f"needed. Raise it, or {f'lower {self.pages_key}' if self.pages else 'shorten the requests'}."
+            )
+        return self.pages or min(fit, least * self.settings.max_batch)
 
 
 def decoding_role(config: Config, context: int) -> Role:
@@ -97,36 +117,35 @@ class Engines:
         return route_gemms(gemm.backend, gemm.activations, dict(trial.tiles), model.dtype, model.device)
 
     def plan_pool(self, config: Config, role: Role) -> tuple[KVLayout, int, int]:
-        """The pool's layout, its pages, and the pages that memory would allow.
-
-        Pages beyond what a full batch of the longest request takes would never be touched.
-        """
+        """The pool's layout, its pages, and the pages that memory would allow without graphs."""
         _check_kv_dtype(config)  # configs that share these weights may differ in it
-        head, settings = self.head(config.draft), role.settings
+        head = self.head(config.draft)
         geometries = {**self.model.kv_groups, **(head.kv_groups if head else {})}
         layout = KVLayout(
             geometries, role.page_size, KV_DTYPES[config.kv.dtype], config.draft.kv == "unified"
         )
-        per_request = pages_for(reach(settings.context, settings.draft_length), role.page_size)
         fit = layout.pages_that_fit(config.kv.memory_fraction, self.model.device)
-        if role.pages is not None and role.pages < per_request:
-            raise BadInput(
-                f"{role.pages_key}: the longest request has {settings.context} tokens, which {role.pages} "
-                f"pages cannot hold. Use at least {per_request}."
-            )
-        if (role.pages or per_request) > fit:
-            raise BadInput(
-                f"kv.memory_fraction leaves room for {fit} KV pages, and {role.pages or per_request} are "
-                f"needed. Raise it, or {f'lower {role.pages_key}' if role.pages else 'shorten the requests'}."
-            )
-        return layout, role.pages or min(fit, per_request * settings.max_batch), fit
+        return layout, role.pages_within(fit), fit
 
     def build(self, trial: Trial, role: Role) -> tuple[Engine, int]:
-        """The engine, and how many tokens its pool could hold if it took all the memory that it may."""
+        """The engine, and how many tokens its pool could hold if it took all the memory that it may.
+
+        Graphs count against that memory, but point into the pool. So before a pool that might leave them no
+        room, they are captured once on a small one, to learn their size.
+        """
         config = trial.config
         layout, pages, fit = self.plan_pool(config, role)
         faulty = (config.fault, config.arm.name) == ("small_graph_draft_kv", "disaggregated")
         engine_type = faults.MisreadsInSmallGraphs if faulty else Engine
-        kv = KVCache(layout, pages, self.model.device)
-        engine = engine_type(self.model, kv, self.gemms(trial), role.settings, self.head(config.draft))
+
+        def with_pool(pages: int) -> Engine:
+            kv = KVCache(layout, pages, self.model.device)
+            return engine_type(self.model, kv, self.gemms(trial), role.settings, self.head(config.draft))
+
+        tight = config.device == "cuda" and 2 * pages > fit
+        engine = with_pool(role.pages_per_request if tight else pages)
+        fit = max(fit - math.ceil(engine.graph_bytes / layout.page_bytes), 0)
+        if (pages := role.pages_within(fit)) != engine.kv.pools[0].pages:
+            del engine
+            engine = with_pool(pages)
         return engine, fit * role.page_size

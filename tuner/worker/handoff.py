@@ -59,7 +59,7 @@ class ContextProcess:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._worker = Worker(config.home / "cache" / "triton", name="context role")
+        self._worker = Worker(config.kernel_cache, name="context role")
         self._loaded = False
         if config.arm.name == "disaggregated":
             self._worker.start()  # it imports while this process loads its weights

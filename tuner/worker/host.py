@@ -15,14 +15,14 @@ import servetune
 from servetune.kernels.gemm import precompile
 from servetune.kernels.gemm_replay import GemmReplay
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
-from servetune.kernels.gemm_trial import GemmTrial, WrongResult
+from servetune.kernels.gemm_trial import GemmTrial, WrongResult, source_digest
 from servetune.kernels.launch import describe_gpu
 from servetune.runtime.errors import BadInput
 from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.backends.base import EngineSpeed, Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
-from servetune.tuner.trial import Environment, Failure, Measurement, Tiles, Trial
+from servetune.tuner.trial import Environment, Failure, Measurement, SizeCost, Tiles, Trial
 from servetune.tuner.worker.engine_bench import bench_engine, checked_context
 from servetune.tuner.worker.engines import Engines
 from servetune.tuner.worker.handoff import ContextRole
@@ -53,9 +53,14 @@ class Host:
             raise BadInput(f"device: {gpu.name} is older than compute capability 8.0. Use device=cpu.")
         versions = {"servetune": servetune.__version__, "python": platform.python_version()}
         versions |= {"torch": str(torch.__version__)} | {n: version(n) for n in ("triton", "transformers")}
+        versions["gemm_kernel"] = source_digest()
         name = gpu.name if gpu else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
         self._environment = Environment("builtin", "cuda" if gpu else "cpu", name, gpu, versions)
         return self._environment
+
+    def gpu_ids(self) -> list[str]:
+        """Of the visible GPUs, in order. They are the same whatever CUDA_VISIBLE_DEVICES says."""
+        return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
 
     def open_model(self, model: ModelConfig) -> bool:
         key = model.path, model.random_weights
@@ -76,13 +81,13 @@ class Host:
         self._servings.append(Serving(config, self._source, engines, self._environment, self._report))
         return replace(self._servings[-1].describe(), index=len(self._servings) - 1)
 
-    def measure(self, trial: Trial) -> Measurement:
+    def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
         self._gemm_trials.clear()
-        return self._servings[trial.loaded].measure(trial)
+        return self._servings[trial.loaded].measure(trial, give_up_after_s)
 
-    def step_ms(self, trial: Trial) -> dict[int, float]:
+    def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
         self._gemm_trials.clear()
-        return self._servings[trial.loaded].step_ms(trial)
+        return self._servings[trial.loaded].size_costs(trial)
 
     def mxfp8_shapes(self) -> tuple[tuple[int, int, int], ...]:
         return tuple((n, k, count) for (n, k), count in mxfp8_shapes(self._source.outline()).items())

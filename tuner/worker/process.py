@@ -4,24 +4,50 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from servetune.runtime.errors import BadInput
+from servetune.tuner.trial import RunFailed
+from servetune.tuner.worker.gpu_lock import lock_gpus
+
+HOST_MODULE = "servetune.tuner.worker.main"
 
 
 class WorkerFault(Exception):
     """The worker failed, died or fell silent. It is gone, and the next call starts another."""
 
 
+class WorkerLost(Exception):
+    """Its machine took the worker away, through no fault of the trial."""
+
+
+class WorkerGone(RunFailed):
+    """It was lost, and none like it can be had."""
+
+
+class WorkerHandle(Protocol):
+    @property
+    def running(self) -> bool: ...
+    def lock_gpus(self, ids: Sequence[str]) -> None: ...
+    def close(self) -> None: ...
+    def call(
+        self,
+        method: str,
+        *arguments: object,
+        timeout_s: float | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> Any: ...
+
+
 class Worker:
-    def __init__(
-        self, kernel_cache: Path, module: str = "servetune.tuner.worker.main", name: str = "worker"
-    ) -> None:
-        self._module, self._name = module, name
+    def __init__(self, kernel_cache: Path, module: str | None = None, name: str = "worker") -> None:
+        self._module, self._name = module or HOST_MODULE, name
+        self._locked: set[str] = set()
+        self._locks = ExitStack()
         self._environment = {
             "TRITON_CACHE_DIR": str(kernel_cache),
             "TRITON_DEFAULT_FP_FUSION": "1",  # the default changes between Triton releases
@@ -49,6 +75,18 @@ class Worker:
                 env=self._environment | os.environ,
                 start_new_session=True,
             )
+
+    def lock_gpus(self, ids: Sequence[str]) -> None:
+        """They stay locked until `close`, so that no other job slips in while a worker is replaced."""
+        if not self._locked.issuperset(ids):
+            self._locked.update(ids)
+            self._locks.close()
+            self._locks = lock_gpus(self._locked)
+
+    def close(self) -> None:
+        self.stop()
+        self._locks.close()
+        self._locked.clear()
 
     def stop(self) -> int | None:
         """Returns the worker's exit status."""

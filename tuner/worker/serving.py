@@ -1,11 +1,17 @@
 """A loaded model and its workload, measured under one trial after another."""
 
+import resource
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+
+import torch
 
 from servetune.runtime.arms.disaggregated import GenerationRole, Transfers
 from servetune.runtime.engine import Engine, StepCounts
+from servetune.runtime.graphs import Replays
 from servetune.runtime.kv_geometry import DRAFT, TARGET
 from servetune.runtime.linear import Gemm, GemmRoutes, TritonGemm, triton_obstacle
 from servetune.runtime.models.base import mxfp8_shapes
@@ -13,13 +19,13 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.step_costs import step_costs
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.config import Config
-from servetune.tuner.trial import Environment, GemmUse, KVUse, Measurement, Steps, Trial
-from servetune.tuner.worker.clients import Server, run_closed_loop
+from servetune.tuner.trial import Environment, Failure, GemmUse, KVUse, Measurement, SizeCost, Steps, Trial
+from servetune.tuner.worker.clients import Server, run_clients
 from servetune.tuner.worker.engines import Engines, decoding_role, generation_role_type
 from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.probes import Probes
-from servetune.tuner.workloads import Conversation, build_conversations, prompts_digest
+from servetune.tuner.workloads import Conversation, arrival_times, build_conversations, prompts_digest
 
 _WARM_UP_TOKENS = 4
 
@@ -49,25 +55,31 @@ class Serving:
     def describe(self) -> Loaded:
         model = self._engines.model
         obstacle = triton_obstacle(model.dtype, model.device)
-        return Loaded(tuple(mxfp8_shapes(model)), obstacle, prompts_digest(self._conversations))
+        gemms = tuple((n, k, count) for (n, k), count in mxfp8_shapes(model).items())
+        return Loaded(gemms, obstacle, prompts_digest(self._conversations))
 
-    def measure(self, trial: Trial) -> Measurement:
-        workload, figures = trial.config.workload, {}
+    def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
+        config, workload = trial.config, trial.config.workload
+        arrivals = arrival_times(workload, config.seed)
         with self._server(trial) as (server, engine, capacity):
             brief = [
                 Conversation(replace(c.opening, max_tokens=min(c.opening.max_tokens, _WARM_UP_TOKENS)))
                 for c in self._conversations[: workload.warm_up]
             ]
-            run_closed_loop(server, brief, workload.concurrency, lambda _: self._report(0))
+            run_clients(server, brief, workload.concurrency, lambda _: self._report(0))
             engine.counts = counts = StepCounts()
             if isinstance(server, GenerationRole):
                 server.transfers = Transfers()
-            records = run_closed_loop(server, self._conversations, workload.concurrency, self._report)
+            records = run_clients(
+                server, self._conversations, workload.concurrency, self._report, arrivals, give_up_after_s
+            )
+            figures = _footprint(engine)
             if isinstance(server, GenerationRole):
-                figures = {
-                    "transfer_bytes": server.transfers.bytes,
-                    "transfer_ms": 1e3 * server.transfers.seconds,
-                }
+                figures["transfer_bytes"] = server.transfers.bytes
+                figures["transfer_ms"] = 1e3 * server.transfers.seconds
+        if (served := len({record.conversation for record in records})) < len(self._conversations):
+            reason = f"{len(self._conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
+            return Failure(reason, pruned=True)
         by_batch, by_size = (
             dict(sorted(c.items())) for c in (counts.decode_by_batch, counts.replays_by_size)
         )
@@ -80,16 +92,19 @@ class Serving:
             _kv_use(engine, capacity),
             self._environment,
             figures | self._probes.run(trial.config, self._engines.model, engine.gemms.eager, records),
+            gpus=len(config.gpus),
+            goodput=config.goodput,
         )
 
-    def step_ms(self, trial: Trial) -> dict[int, float]:
-        sizes, costs = trial.config.graphs.batch_sizes, {}
+    def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
+        sizes, step_ms = trial.config.graphs.batch_sizes, {}
         prompts = [conversation.opening.prompt for conversation in self._conversations[: max(sizes)]]
-        engine, _ = self._engines.build(trial, decoding_role(trial.config, self._context))
+        role = decoding_role(trial.config.changed({"engine.prefill_graphs": []}), self._context)
+        engine, _ = self._engines.build(trial, role)
         for size, milliseconds in step_costs(engine, prompts):
-            costs[size] = milliseconds
-            self._report(len(costs) / len(sizes))
-        return costs
+            step_ms[size] = milliseconds
+            self._report(len(step_ms) / len(sizes))
+        return _size_costs(step_ms, engine.graphs.replays)
 
     @contextmanager
     def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
@@ -114,6 +129,34 @@ class Serving:
         tuned = launched & {shape for shape, _ in trial.tiles}
         shapes = tuple(sorted(tuned)), tuple(sorted(launched - tuned))
         return GemmUse(name(gemms.in_graphs), name(gemms.eager), gemms.fallback, *shapes)
+
+
+def _size_costs(step_ms: dict[int, float], replays: Replays) -> dict[int, SizeCost]:
+    """The driver's memory is seen only in large blocks, so it is shared out evenly. So is the capture time,
+    in which sizes differ by chance alone. What the pool wastes is charged to every list."""
+    each = replays.footprints
+    results = sum(footprint.result_bytes for footprint in each.values())
+    waste = max(replays.pool_bytes - results - each[max(each)].scratch_bytes, 0)
+    driver = replays.driver_bytes // len(each)
+    seconds = statistics.mean(footprint.capture_s for footprint in each.values())
+    return {
+        size: SizeCost(ms, each[size].result_bytes + driver, each[size].scratch_bytes + waste, seconds)
+        for size, ms in step_ms.items()
+    }
+
+
+def _footprint(engine: Engine) -> dict[str, float]:
+    if engine.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        in_use = total - free
+    else:
+        in_use = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    replays = engine.graphs.replays
+    return {
+        "memory_gb": in_use / 1e9,
+        "graph_memory_mb": replays.nbytes / 1e6,
+        "capture_s": sum(footprint.capture_s for footprint in replays.footprints.values()),
+    }
 
 
 def _kv_use(engine: Engine, capacity: int) -> KVUse:

@@ -1,0 +1,132 @@
+"""The parts of a summary that describe a serving run."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from servetune.dashboards.parts import Result, figure, new_table
+
+METRICS = {
+    "output_tok_s": "output tokens/s",
+    "total_tok_s": "total tokens/s",
+    "user_tok_s": "tokens/s for each user",
+    "goodput_req_s": "goodput, requests/s",
+    "good_share": "share of good requests",
+    "ttft_ms_p50": "TTFT p50, ms",
+    "ttft_ms_p99": "TTFT p99, ms",
+    "tpot_ms_p50": "TPOT p50, ms",
+    "tpot_ms_p99": "TPOT p99, ms",
+    "acceptance_length": "acceptance length",
+    "acceptance_rate": "acceptance rate",
+    "gsm8k_accuracy": "GSM8K exact match",
+    "choice_accuracy": "multiple-choice accuracy",
+    "logit_agreement": "top-1 logit agreement",
+    "logit_kl": "logit KL, nats",
+    "memory_gb": "memory in use, GB",
+}
+
+
+def graph_list(graphs: Result, draft_length: int = 0) -> str:
+    drafts = f"; draft length {draft_length}" if draft_length else ""
+    return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}{drafts}"
+
+
+def heading(result: Result) -> Iterator[RenderableType]:
+    environment, model, workload = (
+        result["environment"],
+        *(result["config"][k] for k in ("model", "workload")),
+    )
+    precision = "MXFP8" if model["quantization"] == "mxfp8" else model["dtype"]
+    yield Text(f"{model['path']} ({precision}, {environment['weights']} weights)", "bold")
+    draft = result["config"]["draft"]
+    head = (
+        "no draft"
+        if draft["name"] == "none"
+        else f"draft {draft['path'] or draft['name']} ({draft['kv']} KV)"
+    )
+    yield f"{result['config']['arm']['name']}; {head}; {result['config']['kv']['dtype']} KV cache"
+    yield (
+        f"{environment['device']}; {workload['name']}, {workload['requests']} requests of up to "
+        f"{workload['max_tokens']} tokens, {_arrivals(workload)}"
+    )
+
+
+def _arrivals(workload: Result) -> str:
+    if workload.get("rate") is None:
+        return f"{workload['concurrency']} at a time"
+    kind = "Poisson" if workload["burstiness"] == 1 else f"burstiness {workload['burstiness']:g}"
+    return f"arriving at {workload['rate']:g} a second ({kind})"
+
+
+def what_ran(result: Result) -> Iterator[RenderableType]:
+    steps, gemm = result["steps"], result["gemm"]
+    decode, replays = (sum(steps[key].values()) for key in ("decode_by_batch", "replays_by_size"))
+    yield (
+        f"Steps: {decode} decode ({decode - replays} without a graph), {steps['prefill']} with prefill "
+        f"({steps['prefill'] - steps['prefill_replays']} without a graph); "
+        f"{steps['preemptions']} preemptions."
+    )
+    kv, metrics = result["kv"], result["metrics"]
+    if kv["draft_bytes_per_token"]:
+        yield (
+            f"KV per token: {kv['draft_bytes_per_token']:,} bytes for the draft and "
+            f"{kv['target_bytes_per_token']:,} for the target, "
+            f"which keeps {kv['target_share']:.1%} of the pool."
+        )
+    if "transfer_bytes" in metrics:
+        yield f"Handoff: {metrics['transfer_bytes'] / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
+    if gemm["in_graphs"] == "none":
+        yield f"GEMM: gemm.backend={result['config']['gemm']['backend']} has no effect without MXFP8 layers."
+    else:
+        yield from gemm_use(gemm)
+
+
+def gemm_use(gemm: Result) -> Iterator[str]:
+    fallback = f" (fallback: {gemm['fallback']})" if gemm["fallback"] else ""
+    yield f"GEMM: {gemm['in_graphs']} in decode graphs, {gemm['eager']} in other steps{fallback}."
+    if untuned := gemm["default_shapes"]:
+        rows = ", ".join(map(str, sorted({shape["m"] for shape in untuned})))
+        tuned = len(gemm["tuned_shapes"])
+        yield f"Tiles: {tuned} shapes tuned, and {len(untuned)} on their default tile (M = {rows})."
+
+
+def metrics_table(result: Result) -> Table:
+    table = new_table("metric", "value")
+    for key, label in METRICS.items():
+        if key in result["metrics"]:
+            table.add_row(label, figure(result["metrics"][key]))
+    return table
+
+
+def acceptance_table(result: Result) -> Iterator[RenderableType]:
+    acceptance = result.get("acceptance")
+    if not (acceptance and acceptance["overall"]):
+        return
+    parts = {
+        name.replace("_", " "): acceptance[name]
+        for name in ("overall", "first_round", "steady_state", "first_step")
+    }
+    parts |= {
+        name if name == "eager" else f"graph {name}": p for name, p in acceptance["by_graph_size"].items()
+    }
+    table = new_table("acceptance", "length", "95% interval", "rounds")
+    for name, part in parts.items():
+        if part:
+            interval = " to ".join(map(figure, part["length_interval"] or [None]))
+            table.add_row(name, figure(part["length"]), interval, str(part["rounds"]))
+    yield table
+    yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in acceptance['by_position'])}."
+
+
+def gates_table(result: Result) -> Iterator[RenderableType]:
+    if result["gates"]:
+        table = new_table("gate", "value", "limit", "reference", "")
+        for gate in result["gates"]:
+            figures = (figure(gate[key]) for key in ("value", "limit", "reference"))
+            passed = "passed" if gate["conclusive"] else "too few rounds to tell"
+            table.add_row(gate["name"], *figures, passed if gate["passed"] else Text("FAILED", "bold red"))
+        yield table
+    if result["provisional"] and (result["gates"] or "acceptance" in result):
+        yield "Provisional: not tested against a recorded reference (gates.reference)."

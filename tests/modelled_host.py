@@ -1,0 +1,131 @@
+"""A worker with no model and no torch, whose times come from a formula. Whole studies on it take seconds.
+
+MODELLED_HOST holds its settings as JSON. It writes each call that would use the device to the file `log`.
+"""
+
+import json
+import math
+import os
+import random
+import time
+from collections import Counter
+from pathlib import Path
+
+from servetune.kernels.gemm_rules import objection
+from servetune.tuner.backends.base import Loaded, Replay
+from servetune.tuner.spaces.serving import Knobs
+from servetune.tuner.trial import (
+    Environment,
+    Failure,
+    GemmUse,
+    KVUse,
+    Measurement,
+    RequestRecord,
+    SizeCost,
+    Steps,
+)
+from servetune.tuner.worker.loop import answer_calls
+from some_gpus import H100
+
+GEMMS = ((4096, 4096, 1), (24576, 4096, 1))
+VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
+
+
+def tile_us(shape, tile):
+    """The deepest pipeline of a split in two is fastest."""
+    return shape.n * shape.k / 2e6 * (1 + 1 / tile.stages + 0.1 * abs(tile.split_k - 2))
+
+
+def step_ms(size, tiles):
+    return 1 + size / 8 + sum(tile_us(shape, tile) - shape.n * shape.k / 1e6 for shape, tile in tiles) / 1e3
+
+
+class Host:
+    def __init__(self, report, connection):
+        self.settings = json.loads(os.environ["MODELLED_HOST"])
+        self.rng = random.Random(0)
+
+    def _called(self, kind, what):
+        line = f"{kind} {what}"
+        with Path(self.settings["log"]).open("a") as log:
+            log.write(json.dumps([os.getpid(), os.getppid(), kind, what]) + "\n")
+        time.sleep(self.settings.get("seconds", 0))
+        for text, fault in self.settings.get("faults", {}).items():
+            if text in line:
+                {"abort": os.abort, "hang": lambda: time.sleep(600), "raise": lambda: 1 / 0}[fault]()
+
+    def claim_device(self, wanted):
+        name = os.environ.get("MODELLED_DEVICE") or self.settings.get("device", "Modelled CPU")
+        gpu = H100 if "GPU" in name else None
+        versions = VERSIONS | self.settings.get("versions", {})
+        self.environment = Environment("builtin", "cuda" if gpu else "cpu", name, gpu, versions)
+        return self.environment
+
+    def gpu_ids(self):
+        return [self.settings.get("gpu_id") or str(os.getpid())]
+
+    def open_model(self, model):
+        return False
+
+    def load(self, config):
+        return Loaded(GEMMS if config.model.quantization == "mxfp8" else (), None, "prompts")
+
+    def decode(self, outputs):
+        return None
+
+    def size_costs(self, trial):
+        self._called("sizes", f"{Knobs.of(trial.config)} {len(trial.tiles)}")
+        sign = -1 if self.settings.get("tuned_tiles_slow_a_step") else 1
+        tiles = sign * (step_ms(0, trial.tiles) - 1)
+        sizes = trial.config.graphs.batch_sizes
+        return {size: SizeCost(step_ms(size, ()) + tiles, 10**6, size * 10**6, 0.1) for size in sizes}
+
+    def compile_tiles(self, tiles):
+        assert not any(objection(tile, shape, "bf16", H100) for shape, tile in tiles)
+
+    def time_tile(self, shape, tile, activations):
+        self._called("tile", f"{shape} {tile}")
+        wrong = self.settings.get("wrong_tile") == str(tile)
+        return Failure("WrongResult: 7 elements far off") if wrong else tile_us(shape, tile)
+
+    def replay_gemms(self, config, shapes, tiles):
+        contenders = dict.fromkeys(("tuned", "default", "native", "cublas_bf16", "floor"), 1.0)
+        return Replay(*(dict.fromkeys(config.bench.rows, contenders) for _ in range(2)), None)
+
+    def measure(self, trial, give_up_after_s):
+        config, knobs = trial.config, Knobs.of(trial.config)
+        self._called("measure", str(knobs))
+        count, tokens, sizes = config.workload.requests, config.workload.max_tokens, knobs.batch_sizes
+        reach = min(knobs.max_batch, knobs.concurrency, count)
+        histogram = {batch: 1 + 3 * (batch % 3 == 0) for batch in range(1, reach + 1)}
+        histogram[reach] += count * tokens // reach
+        replays, milliseconds = Counter(), 0
+        for batch, steps in histogram.items():
+            size = next((s for s in sizes if s == batch or (s > batch and knobs.padding)), None)
+            replays[size] += steps
+            milliseconds += steps * step_ms(size or 8 * batch + 16, trial.tiles)
+        seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, 0.001))
+        if seconds > 2 * give_up_after_s:
+            return Failure("too slow", pruned=True)
+        latency = step_ms(reach, ()) * (tokens - 1) / 1e3
+        wait = (1 + knobs.prefill_chunk / 1024) / 1e3
+        request = RequestRecord([1] * 400, [2] * tokens, seconds - latency - wait, seconds - latency, seconds)
+        return Measurement(
+            0,
+            (request,) * count,
+            Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0),
+            GemmUse("none", "none", None, (), ()),
+            KVUse(1, 1, 1, 0, 1.0, 1),
+            self.environment,
+            {
+                "memory_gb": 1,
+                "graph_memory_mb": len(sizes) + max(sizes, default=0),
+                "capture_s": len(sizes) / 10,
+            },
+            1,
+            config.goodput,
+        )
+
+
+if __name__ == "__main__":
+    answer_calls(Host)

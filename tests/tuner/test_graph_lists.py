@@ -1,0 +1,141 @@
+"""The engines' lists, the solver, and the space of serving knobs."""
+
+import itertools
+import math
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from servetune.tuner.spaces.graph_solver import ListLimits, cheapest_sizes
+from servetune.tuner.spaces.graphs import candidate_sizes, default_sizes, sglang_sizes, vllm_sizes
+from servetune.tuner.spaces.serving import ServingSpace, Traffic
+from servetune.tuner.studies import Study
+from servetune.tuner.trial import Failure, SizeCost
+
+
+def test_the_cheapest_list_equals_brute_force_under_every_limit():
+    outcomes = set()
+    for seed in range(600):
+        rng = random.Random(seed)
+        # Sizes that are left out stand for banned ones. A larger size may be the faster.
+        costs = {
+            size: SizeCost(
+                rng.uniform(1, 3) + size / 4,
+                rng.randint(1, 9) << 20,
+                rng.randint(0, size) << 21,
+                rng.random(),
+            )
+            for size in rng.sample(range(1, 15), 9)
+        }
+        histogram = {batch: rng.randint(1, 5000) for batch in rng.sample(range(1, 13), rng.randint(1, 8))}
+        memory, seconds = (
+            rng.choice([math.inf, rng.randint(5, 45) << 20]),
+            rng.choice([math.inf, 2 * rng.random()]),
+        )
+        count, cover = rng.randint(1, 6), rng.choice([0, rng.randint(1, 14)])
+        totals = {
+            sizes: sum(
+                n * costs[min(s for s in sizes if s >= batch)].step_ms for batch, n in histogram.items()
+            )
+            for length in range(1, count + 1)
+            for sizes in itertools.combinations(sorted(costs), length)
+            if sizes[-1] >= max(*histogram, cover)
+        }
+        allowed = {
+            sizes: total
+            for sizes, total in totals.items()
+            if sum(costs[s].own_bytes for s in sizes) + costs[sizes[-1]].pool_bytes <= memory
+            and sum(costs[s].capture_s for s in sizes) <= seconds
+        }
+        found = cheapest_sizes(histogram, costs, ListLimits(count, memory, seconds), cover)
+        if allowed:
+            assert allowed[tuple(found)] == pytest.approx(min(allowed.values()), rel=1e-9), seed
+            outcomes.add("bound" if min(allowed.values()) > min(totals.values()) else "free")
+        else:
+            assert found is None, seed
+            outcomes.add("none")
+    assert outcomes == {"free", "bound", "none"}
+
+
+def test_a_tie_goes_to_the_shorter_list():
+    assert cheapest_sizes({1: 5, 4: 5}, dict.fromkeys(range(1, 9), SizeCost(1.0)), ListLimits(8)) == [4]
+
+
+def test_the_engines_lists():
+    eights = list(range(16, 65, 8))
+    assert default_sizes(64) == vllm_sizes(64, 0) == [1, 2, 4, 8, *eights]
+    assert (default_sizes(1), default_sizes(200)[-4:]) == ([1], [120, 128, 192, 200])
+    assert vllm_sizes(256, 3) == [1, *range(2, 64, 2), *range(64, 129, 4)]  # 512 tokens at most
+    assert vllm_sizes(20, 0) == [1, 2, 4, 8, 16, 20]
+    assert sglang_sizes(64, 0) == [1, 2, 4, 8, 12, *eights]
+    assert sglang_sizes(50, 3) == [*range(1, 9), *range(10, 33, 2), 40, 44, 48, 50]
+    assert sglang_sizes(600, 0)[-6:] == [480, 496, 512, 544, 576, 600]
+
+
+def test_a_list_can_be_named(configs):
+    jobs = configs("-m", "graphs.batch_sizes=sglang,all", "engine.max_batch=13", "draft=none")
+    assert [job.graphs.batch_sizes for job in jobs] == [(1, 2, 4, 8, 12, 13), tuple(range(1, 14))]
+
+
+def test_candidate_sizes_reach_the_largest_batch():
+    for largest in range(1, 1025):
+        sizes = candidate_sizes(largest)
+        assert (sizes[-1], sizes) == (largest, sorted(set(sizes)))
+        assert len(sizes) <= 64
+
+
+def space_of(config, histogram):
+    requests = [SimpleNamespace(prompt_token_ids=[0] * 200)] * config.workload.requests
+    traffic = Traffic(
+        config, SimpleNamespace(requests=requests, steps=SimpleNamespace(decode_by_batch=histogram))
+    )
+    costs = {size: SizeCost(1 + size, 10**6, 0, 0.1) for size in traffic.candidates()}
+    return traffic, ServingSpace(config, traffic, {config.draft.tokens: costs})
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(sampler, configs):
+    limits = ["search.max_graphs=4", "gates.max_graph_memory_mb=3.5", "search.banned_sizes=[2,6]"]
+    (config,) = configs(*limits, "engine.max_batch=4", "workload.concurrency=6")
+    traffic, space = space_of(config, {1: 2, 2: 9, 3: 4, 4: 50})
+    assert traffic.choices == {
+        "concurrency": [6],
+        "draft_length": [2, 3, 4, 5],
+        "prefill_chunk": [512, 2048],  # 8192 would run as 2048 does
+        "max_batch": [2, 4, 6],
+    }
+    study, asked = Study(space, ["maximize"], sampler, seed=0), []
+    while len(asked) < 60:
+        asked.append(knobs := study.ask())
+        study.tell(knobs, [knobs.draft_length] if knobs.max_batch > 2 else Failure("no"))
+        assert len(knobs.batch_sizes) <= 3
+        assert not {2, 6} & set(knobs.batch_sizes)
+        assert knobs.batch_sizes[-1] >= knobs.max_batch
+    assert len(set(asked)) == 60
+    assert {knobs.max_batch for knobs in asked} == {2, 4, 6}
+
+
+def test_a_small_space_runs_out(configs):
+    (config,) = configs(
+        "draft=none", "workload.concurrency=2", "search.max_batches=[]", "search.paddings=[true]"
+    )
+    study = Study(space_of(config, {1: 3, 2: 3})[1], ["maximize"], "tpe", seed=0)
+    assert sorted(knobs.batch_sizes for knobs in iter(study.ask, None)) == [(1, 2), (2,)]
+
+
+def test_an_open_loop_is_covered_past_the_batches_that_one_run_met(configs):
+    closed, arriving = (configs("draft=none", *extra)[0] for extra in ([], ["workload.rate=2"]))
+    assert space_of(closed, {1: 9, 3: 1})[1].proposed() == [1, 3]
+    assert space_of(arriving, {1: 9, 3: 1})[1].proposed() == [1, 3, 8]
+
+
+def test_batches_follow_the_limit_only_if_they_had_reached_it(configs):
+    (config,) = configs("engine.max_batch=4", "workload.concurrency=8")
+    for histogram, doubled, halved in [({1: 2, 4: 9}, {2: 2, 8: 9}, {1: 2, 2: 9}), ({3: 5}, {3: 5}, {2: 5})]:
+        traffic, _ = space_of(config, histogram)
+        assert [traffic.histogram_for(replace(traffic.default, max_batch=n)) for n in (8, 2)] == [
+            doubled,
+            halved,
+        ]

@@ -1,0 +1,1 @@
+"""What is kept between runs: our own tables, beside Optuna's, in SQLite or PostgreSQL."""

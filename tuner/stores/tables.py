@@ -1,0 +1,77 @@
+"""Our tables as they are now. A change here, or to what a column holds, needs a revision in migrations/."""
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+studies = Table(
+    "servetune_studies",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, unique=True),
+    Column("conditions", JSON, nullable=False),
+    Column("conditions_digest", Text, nullable=False),
+    Column("finished", Boolean, nullable=False),
+)
+
+# Whatever a study has measured, in order.
+outcomes = Table(
+    "servetune_outcomes",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("study", Text, ForeignKey("servetune_studies.id"), nullable=False),
+    Column("key", Text, nullable=False),
+    Column("zipped_json", LargeBinary, nullable=False),
+    UniqueConstraint("study", "key"),
+)
+
+tile_timings = Table(
+    "servetune_tile_timings",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
+    *(Column(name, Text, nullable=False) for name in ("activations", "device", "torch", "triton", "kernel")),
+    Column("tile", JSON, nullable=False),
+    Column("us", Double),
+    Column("failure", Text),
+    Column("study", Text),
+    Index("servetune_tile_timings_by_shape", "n", "k", "m"),
+)
+
+# The end of one shape's search.
+tuned_tiles = Table(
+    "servetune_tuned_tiles",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
+    *(Column(name, Text, nullable=False) for name in ("activations", "device", "torch", "triton", "kernel")),
+    Column("tile", JSON, nullable=False),
+    Column("tuned_us", Double, nullable=False),
+    Column("default_us", Double, nullable=False),
+    Column("trials", Integer, nullable=False),
+)
+
+# MLflow runs that are still open, or that their server has not received.
+outbox = Table(
+    "servetune_outbox",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", Text, nullable=False, unique=True),
+    Column("owner", Text, nullable=False, index=True),
+    Column("server", Text, nullable=False),
+    Column("run", JSON, nullable=False),
+    Column("sent", Boolean, nullable=False),
+)

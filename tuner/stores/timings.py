@@ -1,0 +1,64 @@
+"""Tile timings, which outlive their study: they are keyed by all that a tile's time depends on."""
+
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import ColumnElement, Table, and_, insert, select
+
+from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.tuner.stores.database import Database
+from servetune.tuner.stores.tables import tile_timings, tuned_tiles
+from servetune.tuner.tile_table import Origin
+from servetune.tuner.trial import Failure
+
+
+@dataclass(frozen=True)
+class TunedShape:
+    shape: Shape
+    tile: Tile
+    tuned_us: float
+    default_us: float
+    trials: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    database: Database
+    here: Origin
+    study: str | None = None
+
+    def of(self, shape: Shape) -> dict[Tile, float | Failure]:
+        """A failure may have been the machine's, so it counts only in the study that met it."""
+        rows = self.database.read(select(tile_timings).where(self._at(tile_timings, shape)).order_by("id"))
+        return {
+            Tile(**row.tile): row.us or Failure(row.failure)
+            for row in rows
+            if row.us or (self.study and row.study == self.study)
+        }
+
+    def add(self, shape: Shape, tile: Tile, outcome: float | Failure) -> None:
+        result = {"failure": outcome.reason} if isinstance(outcome, Failure) else {"us": outcome}
+        self.database.write(
+            insert(tile_timings).values(**self._key(shape), tile=asdict(tile), study=self.study, **result)
+        )
+
+    def conclusion(self, shape: Shape) -> TunedShape | None:
+        query = select(tuned_tiles).where(self._at(tuned_tiles, shape)).order_by(tuned_tiles.c.id.desc())
+        for row in self.database.read(query.limit(1)):
+            return TunedShape(shape, Tile(**row.tile), row.tuned_us, row.default_us, row.trials)
+        return None
+
+    def conclude(self, found: TunedShape) -> None:
+        values = asdict(found)
+        del values["shape"]
+        self.database.write(insert(tuned_tiles).values(**self._key(found.shape), **values))
+
+    def starting_points(self) -> dict[Shape, Tile]:
+        """The latest winner of each shape on this GPU model, under whichever versions."""
+        query = select(tuned_tiles).where(tuned_tiles.c.device == self.here.device).order_by("id")
+        return {Shape(row.m, row.n, row.k): Tile(**row.tile) for row in self.database.read(query)}
+
+    def _key(self, shape: Shape) -> dict[str, object]:
+        return asdict(shape) | self.here.model_dump()
+
+    def _at(self, table: Table, shape: Shape) -> ColumnElement[bool]:
+        return and_(*(table.c[name] == value for name, value in self._key(shape).items()))
