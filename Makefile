@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: tune test test-gpu lint tiles
+.PHONY: tune test test-services test-gpu lint tiles
 
 tune: .venv/installed
 	$(BIN)/servetune tune $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-services: .venv/installed-dev
+	tests/with_services.sh $(MAKE) test ARGS="--services $(ARGS)"
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -n 4 --gpu $(ARGS)

@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
+    parser.addoption("--services", action="store_true", help="add the tests that need with_services.sh")
 
 
 def pytest_configure(config):
@@ -22,6 +23,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("services") and not config.getoption("--services"):
+            return False
         needs_gpu = item.get_closest_marker("gpu") is not None
         return needs_gpu or "device" in item.fixturenames if config.getoption("--gpu") else not needs_gpu
 

@@ -43,6 +43,7 @@ def step_ms(size, tiles):
 class Host:
     def __init__(self, report, connection):
         self.settings = json.loads(os.environ["MODELLED_HOST"])
+        self.node_lost = Path(self.settings["log"]).with_suffix(".lost")
         self.rng = random.Random(0)
 
     def _called(self, kind, what):
@@ -52,10 +53,24 @@ class Host:
         time.sleep(self.settings.get("seconds", 0))
         for text, fault in self.settings.get("faults", {}).items():
             if text in line:
-                {"abort": os.abort, "hang": lambda: time.sleep(600), "raise": lambda: 1 / 0}[fault]()
+                {
+                    "abort": os.abort,
+                    "hang": lambda: time.sleep(600),
+                    "raise": lambda: 1 / 0,
+                    "lose the node": self._lose_the_node,
+                }[fault]()
+
+    def _lose_the_node(self):
+        """Once, and the workers that start after it are on another device."""
+        if not self.node_lost.exists():
+            self.node_lost.touch()
+            os.kill(os.getppid(), 9)
+            time.sleep(600)
 
     def claim_device(self, wanted):
-        name = os.environ.get("MODELLED_DEVICE") or self.settings.get("device", "Modelled CPU")
+        name = self.settings.get("device", "Modelled CPU")
+        name = self.settings.get("device_by_gpu", {}).get(os.environ.get("CUDA_VISIBLE_DEVICES"), name)
+        name = "Spare GPU" if self.node_lost.exists() else name
         gpu = H100 if "GPU" in name else None
         versions = VERSIONS | self.settings.get("versions", {})
         self.environment = Environment("builtin", "cuda" if gpu else "cpu", name, gpu, versions)

@@ -18,10 +18,8 @@ _TIMED = (
 
 
 def config_difference(first: Config, other: Config) -> dict[str, list[Any]]:
-    """`bench` and `search` follow other keys, but have no part in a measurement."""
-    before, after = (
-        flatten(config.model_dump(mode="json", exclude={"bench", "search"})) for config in (first, other)
-    )
+    """`search` follows other keys, but has no part in a comparison."""
+    before, after = (flatten(config.of_a_trial() | {"search": None}) for config in (first, other))
     return {key: [before[key], after[key]] for key in before if before[key] != after[key]}
 
 

@@ -14,6 +14,8 @@ from servetune.tuner.urls import redacted
 MAX_BATCH = 1024
 MAX_DRAFT_LENGTH = 64
 MAX_REQUESTS = 1_000_000
+# The sections of other commands, and of where things run and go.
+UNMEASURED = ("tracking", "cluster", "compare", "diagnose", "train", "kv_size", "ui", "bench")
 
 
 def absolute(path: Path) -> Path:
@@ -335,6 +337,10 @@ class Config(Frozen):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    def of_a_trial(self) -> dict[str, Any]:
+        """Without the sections that have no part in a measurement."""
+        return self.model_dump(mode="json", exclude=set(UNMEASURED))
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with other values for keys such as "draft.length"."""

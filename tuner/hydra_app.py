@@ -8,7 +8,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ from servetune.tuner.config import absolute, flatten, unknown_key
 from servetune.tuner.console import say
 from servetune.tuner.exports.native import literal
 from servetune.tuner.overrides import as_typed, key_of, quote_paths, quoted
-from servetune.tuner.urls import URL_KEYS, redacted
+from servetune.tuner.urls import URL_KEYS, redacted, with_urls_redacted
 
 # Takes the command, and a function that gives the job's config. Returns the job's exit code.
 JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]
@@ -56,7 +56,7 @@ def dispatch(command: str, arguments: list[str], run_job: JobRunner) -> list[int
                 overrides = _without_credentials(hydra, name, overrides)
             if _show(hydra, parser, args, name, overrides):
                 return []
-            task = _Task(command, run_job)
+            task = _Task(command, run_job, Path.cwd())
             if sweeping:
                 return _sweep(hydra, name, overrides, task)
             return [hydra.run(name, task, [*overrides, "hydra.mode=RUN"]).return_value]
@@ -112,6 +112,10 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str], task: "_Task") -> list
     for (job,) in BasicSweeper.split_arguments(parsed, max_batch_size=1):
         hydra.compose_config(name, job, RunMode.RUN)
     layout = [f"hydra.sweep.dir={quoted(literal(str(out)))}", "hydra.mode=MULTIRUN"]
+    # The Ray launcher would set a size, which Ray refuses when it joins a cluster.
+    ray_options = OmegaConf.select(shared, "hydra.launcher.ray.init")
+    if ray_options is not None and "object_store_memory" not in ray_options:
+        layout.append("+hydra.launcher.ray.init.object_store_memory=null")
     batches = hydra.multirun(name, task, [*overrides, *layout])
     say(f"The sweep's jobs are in {out}")
     return [job.return_value for batch in batches for job in batch]
@@ -123,16 +127,18 @@ class _Task:
 
     command: str
     run_job: JobRunner
+    folder: Path  # where the command was typed: Ray starts a job elsewhere
 
     def __call__(self, composed: DictConfig) -> int:
-        return self.run_job(self.command, lambda: self._values(composed))
+        with chdir(self.folder):
+            return self.run_job(self.command, lambda: self._values(composed))
 
     def _values(self, composed: DictConfig) -> dict[str, Any]:
         hydra = HydraConfig.get()
         with _explained():
-            values = _plain(composed, list(hydra.overrides.task))
+            values = _plain(composed, _typed_overrides())
         if hydra.mode == RunMode.MULTIRUN:
-            say(f"Job {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
+            say(f"Job {hydra.job.num}: {with_urls_redacted(' '.join(_typed_overrides()))}", "bold")
             values["out"] = hydra.runtime.output_dir
             if isinstance(search := values.get("search"), dict) and search.get("study"):
                 search["study"] = f"{search['study']}/{hydra.job.num}"
@@ -141,13 +147,19 @@ class _Task:
         return values
 
 
+def _typed_overrides() -> list[str]:
+    """The running job's. Reading them plainly would resolve `${oc.env:...}`, and so reveal what it hides."""
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+    return overrides
+
+
 def recompose(key: str, value: object, named_in: str) -> dict[str, Any]:
     """The running job's config, with another value for a key or another option for a group.
 
     A tile table is found relative to the config file that sets `named_in`.
     """
     hydra = HydraConfig.get()
-    overrides = [override for override in hydra.overrides.task if key_of(override) != key]
+    overrides = [override for override in _typed_overrides() if key_of(override) != key]
     if key == "gemm.tiles":
         value = _tile_table(value, named_in, overrides)
     overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else as_typed(value)}")

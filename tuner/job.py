@@ -94,7 +94,7 @@ class Job:
 
         child = self.tracked.child(name, stage)
         outcome = measure(backend) if backend else self.pool.on_one(measure)
-        child.log(params=trial.config.plain() | {"tuned_shapes": len(trial.tiles)})
+        child.log(params=trial.config.of_a_trial() | {"tuned_shapes": len(trial.tiles)})
         if isinstance(outcome, Failure):
             child.fail(outcome.reason, outcome.pruned)
         else:

@@ -158,7 +158,7 @@ class _ShapeSearch:
             return
         child = self._tracked.child(str(tile), "tile")
         self._ended[tile] = outcome = backend.time_tile(self.shape, tile, self._job.config.gemm.activations)
-        child.log(self._job.config.plain() | {"shape": asdict(self.shape), "tile": asdict(tile)})
+        child.log(self._job.config.of_a_trial() | {"shape": asdict(self.shape), "tile": asdict(tile)})
         if isinstance(outcome, Failure):
             child.fail(outcome.reason)
             self._job.note(f"{self.shape}: {tile} {outcome}")

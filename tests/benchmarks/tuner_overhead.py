@@ -1,4 +1,4 @@
-"""The tuner's own time between serving trials, and its peak memory: tuner_overhead.py [overrides of `tune`]"""
+"""The tuner's own time between serving trials, and its peak memory. It takes the overrides of `tune`."""
 
 import resource
 import statistics

@@ -1,4 +1,6 @@
 import json
+import os
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,6 +69,17 @@ def mlflow_runs():
         return client.search_runs([client.get_experiment_by_name(experiment).experiment_id], max_results=5000)
 
     return runs
+
+
+@pytest.fixture
+def postgres():
+    """The URL of an empty database."""
+    import psycopg
+
+    server, name = os.environ["SERVETUNE_TEST_POSTGRES"], f"test_{secrets.token_hex(4)}"
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+        connection.execute(f"create database {name}")
+    return f"{server}/{name}"
 
 
 class Modelled:

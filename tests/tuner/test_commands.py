@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from forked import wait_until
 from servetune.tuner.stores.sqlite import sqlite_url
 from tiny_models import edit_json, transformers_greedy
 
@@ -120,13 +120,6 @@ def test_a_bad_model_or_prompt_exits_with_2_and_leaves_no_run(fault, servetune, 
     }
     servetune("tune", f"model.path={model}", *extra).assert_refused(*fragments[fault])
     assert not any(Path().iterdir())
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_an_interrupted_tune_closes_its_runs_and_the_ui_shows_them(servetune, checkpoints, mlflow_runs):

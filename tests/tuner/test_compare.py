@@ -131,9 +131,8 @@ def modelled_run(rng, slowness, agreement):
         )
         for index, p in enumerate(agreement)
     ]
-    return SimpleNamespace(
-        requests=requests, draft_length=3, figures={}, kv=SimpleNamespace(draft_bytes_per_token=1)
-    )
+    kv, goodput = SimpleNamespace(draft_bytes_per_token=1), SimpleNamespace(is_set=False)
+    return SimpleNamespace(requests=requests, draft_length=3, figures={}, kv=kv, gpus=1, goodput=goodput)
 
 
 def test_intervals_cover_the_true_changes_as_often_as_they_claim():

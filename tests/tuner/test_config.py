@@ -82,7 +82,7 @@ def test_the_environment_overrides_the_backend(configs, servetune, monkeypatch):
 
 def test_auto_follows_the_device_and_the_model(configs):
     (cpu,), (gpu,) = configs(), configs(device="cuda")
-    assert (cpu.workload.requests, cpu.workload.max_tokens, cpu.search.trials) == (8, 32, 6)
+    assert (cpu.workload.requests, cpu.workload.max_tokens, cpu.search.trials) == (8, 32, 8)
     assert (gpu.workload.requests, gpu.workload.max_tokens, gpu.model.dtype) == (200, 512, "bfloat16")
     assert (cpu.workload.name, cpu.draft.name, gpu.kv.dtype) == ("gsm8k", "gqa", "bfloat16")
     assert configs("model=qwen3_8b")[0].draft.name == configs("model.path=a/b")[0].draft.name == "none"

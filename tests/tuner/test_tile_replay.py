@@ -45,10 +45,9 @@ def test_with_15_percent_of_the_trials_the_search_is_close_to_the_best_and_far_a
             [regret(shape, times, seed, at_random) for seed in SEEDS] for at_random in (False, True)
         )
         medians = [statistics.median(us) for us in times.values()]
-        print(
-            f"{group} {shape}: {len(times)} tiles; default {medians[0] / min(medians) - 1:.1%}; median "
-            f"{statistics.median(model):.2%}; mean {statistics.mean(model):.2%}; random {statistics.mean(drawn):.2%}"
-        )
+        figures = {"default": medians[0] / min(medians) - 1, "median": statistics.median(model)}
+        figures |= {"mean": statistics.mean(model), "mean at random": statistics.mean(drawn)}
+        print(f"{shape}, {len(times)} tiles:", *(f"{name} {value:.2%};" for name, value in figures.items()))
         assert statistics.median(model) <= 0.02
         ours, chance = ours + model, chance + drawn
     print(f"{group}: mean regret {statistics.mean(ours):.2%}, and {statistics.mean(chance):.2%} at random")

@@ -52,7 +52,8 @@ def test_a_limit_on_latency_wins_over_throughput(modelled, result):
     modelled(
         "tune", "gates.max_tpot_ms_p99=2", "gates.max_ttft_ms_p50=2", "search.trials=12", *QUICK, "out=run"
     )
-    assert result("run")["confirmation"]["gain"]["mean"] < 0
+    fastest = max(result("run")["trials"], key=lambda trial: trial["metrics"]["output_tok_s"])
+    assert (fastest["feasible"], result("run")["verdict"]) == (False, "improved")
     assert (best()["engine"]["max_batch"], best()["engine"]["prefill_chunk"]) == (6, 512)
 
 

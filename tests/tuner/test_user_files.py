@@ -9,12 +9,14 @@ from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
 from servetune.runtime.errors import BadInput
 from servetune.tuner import prompt_files
 from servetune.tuner.prompt_files import read_prompts
-from servetune.tuner.tile_table import TileTable
+from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
 from servetune.tuner.trial import Environment
 
 CLEAN = '{"prompt": "a\u2028é"}\n{"prompt_token_ids": [1, 2], "text": "ignored"}\n'
-H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), {"triton": "3.6.0"})
-TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "triton": "3.6.0", "activations": "mxfp8", "entries": [
+VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
+H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), VERSIONS)
+TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "torch": "2.11", "triton": "3.6.0",
+  "kernel": "abc", "activations": "mxfp8", "entries": [
   {"shape": {"m": 8, "n": 64, "k": 256},
    "tile": {"design": "diagonal", "block_m": 8, "block_n": 64, "unroll": 1,
             "split_k": 2, "warps": 4, "stages": 3}}
@@ -51,17 +53,23 @@ def test_bad_prompt_files(saved, message, tmp_path, monkeypatch):
 
 def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):
     (tmp_path / "t").write_text(TABLE_FORMAT_1)
-    tiles, notes = TileTable.read(tmp_path / "t").usable("mxfp8", H100)
-    assert (tiles, notes) == (((Shape(8, 64, 256), Tile("diagonal", 8, 64, 1, 2, 4, 3)),), [])
-    assert TileTable.of(tiles, "mxfp8", H100).model_dump(mode="json") == json.loads(TABLE_FORMAT_1)
+    given = TileTable.read(tmp_path / "t").usable("mxfp8", H100)
+    assert given == GivenTiles(((Shape(8, 64, 256), Tile("diagonal", 8, 64, 1, 2, 4, 3)),), {}, [])
+    written = TileTable.holding(given.tiles, Origin.of(H100, "mxfp8"), {})
+    assert written.model_dump(mode="json", exclude_none=True) == json.loads(TABLE_FORMAT_1)
 
 
 def test_a_table_never_changes_the_activation_mode_or_moves_gpu_silently():
     table = TileTable.model_validate_json(TABLE_FORMAT_1)
-    tiles, notes = table.usable("bf16", H100)
-    assert (tiles, "needs MXFP8 activations" in notes[-1]) == ((), True)
-    tiles, (note,) = table.usable("mxfp8", replace(H100, device="H200"))
-    assert (len(tiles), "not tuned here" in note) == (1, True)
+    given = table.usable("bf16", H100)
+    assert (given.tiles, "needs MXFP8 activations" in given.notes[-1]) == ((), True)
+    given = table.usable("mxfp8", replace(H100, device="H200"))
+    assert (len(given.tiles), "not tuned here" in given.notes[0]) == (1, True)
+
+
+def test_a_table_that_does_not_name_its_kernel_counts_as_tuned_elsewhere():
+    table = TileTable.model_validate_json(TABLE_FORMAT_1.replace('"kernel": "abc", ', ""))
+    assert "kernel unknown (here abc)" in table.usable("mxfp8", H100).notes[0]
 
 
 @pytest.mark.parametrize(

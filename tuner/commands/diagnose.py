@@ -89,11 +89,11 @@ class _Diagnosis:
         outcome = self._run(variant, stage)
         if isinstance(outcome, Failure):
             return False
-        worst = max(gate.drop for gate in self.suspect.failed)
+        worst, broken = max(gate.drop for gate in self.suspect.failed), self.suspect.broken_sizes
         cleared = (
             not outcome.failed
             and all(gate.drop < worst / 2 for gate in outcome.gates if gate.graph_size is None)
-            and self.suspect.broken_sizes.isdisjoint(outcome.unproven_sizes)
+            and (broken.isdisjoint(outcome.unproven_sizes) or not broken.isdisjoint(outcome.proven_sizes))
         )
         self.experiments[-1]["drop_gone"] = cleared
         return cleared

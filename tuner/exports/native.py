@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from servetune.tuner.config import Config
+from servetune.tuner.config import UNMEASURED, Config
 
 _HEADER = """\
 # Run this with: servetune measure --config-dir THIS_FOLDER --config-name {name}
@@ -14,19 +14,7 @@ _HEADER = """\
 defaults: [base, _self_, groups]
 
 """
-_NOT_SAVED = (
-    "home",
-    "out",
-    "fault",
-    "tracking",
-    "cluster",
-    "compare",
-    "diagnose",
-    "train",
-    "kv_size",
-    "ui",
-    "bench",
-)
+_NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
 # These follow the machine and the checkpoint, unless the user fixed them.
 _SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs")
 

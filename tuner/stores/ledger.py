@@ -22,21 +22,8 @@ _Value = TypeVar("_Value")
 
 # These change how much is measured, or where it goes, but not what a measurement means.
 _FREE_TO_CHANGE = (
-    *(
-        "home",
-        "out",
-        "tracking",
-        "cluster",
-        "worker",
-        "compare",
-        "diagnose",
-        "train",
-        "kv_size",
-        "ui",
-        "bench",
-    ),
+    *("home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
     *("search.trials", "search.timeout_s", "search.finalists", "search.confirm_repeats"),
-    *("search.study", "search.storage", "gates.record"),
 )
 _MOST_SHOWN = 6
 
@@ -44,9 +31,7 @@ _MOST_SHOWN = 6
 def study_conditions(config: Config, environment: Environment) -> dict[str, Any]:
     """What must stay the same for a study to go on."""
     settings = {
-        key: value
-        for key, value in flatten(config.plain()).items()
-        if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
+        key: value for key, value in flatten(config.of_a_trial()).items() if key not in _FREE_TO_CHANGE
     }
     versions = {f"the {name} version": version for name, version in environment.versions.items()}
     return {"the device": environment.device, **settings, **versions}

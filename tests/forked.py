@@ -1,0 +1,47 @@
+"""Commands in processes of their own, forked from one that has done the slow imports."""
+
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    ["servetune.tuner.commands.tune", "servetune.tuner.hydra_app", "mlflow.store.tracking.sqlalchemy_store"]
+)
+
+
+def _run(arguments, environment, output, host_module):
+    from servetune.tuner import cli
+    from servetune.tuner.worker import process
+
+    os.environ.update(environment)
+    process.HOST_MODULE = host_module
+    with Path(output).open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.exit(cli.main(arguments))
+
+
+def start(*arguments, output="output.txt"):
+    from servetune.tuner.worker.process import HOST_MODULE
+
+    command = _FORKS.Process(target=_run, args=(list(arguments), dict(os.environ), output, HOST_MODULE))
+    command.start()
+    return command
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    """A zombie is dead, though a container may have no init to clear it away."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
