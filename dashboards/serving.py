@@ -86,10 +86,10 @@ def what_ran(result: Result) -> Iterator[RenderableType]:
 def gemm_use(gemm: Result) -> Iterator[str]:
     fallback = f" (fallback: {gemm['fallback']})" if gemm["fallback"] else ""
     yield f"GEMM: {gemm['in_graphs']} in decode graphs, {gemm['eager']} in other steps{fallback}."
-    if untuned := gemm["default_shapes"]:
-        rows = ", ".join(map(str, sorted({shape["m"] for shape in untuned})))
-        tuned = len(gemm["tuned_shapes"])
-        yield f"Tiles: {tuned} shapes tuned, and {len(untuned)} on their default tile (M = {rows})."
+    tuned, untuned = gemm["tuned_shapes"], gemm["default_shapes"]
+    if tuned or untuned:
+        rows = f" (M = {', '.join(map(str, sorted({shape['m'] for shape in untuned})))})" * bool(untuned)
+        yield f"Tiles: {len(tuned)} shapes from a tile table, and {len(untuned)} on their default tile{rows}."
 
 
 def metrics_table(result: Result) -> Table:

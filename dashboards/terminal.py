@@ -34,7 +34,7 @@ def summary(result: Result) -> Group:
         "",
         f"Files:   {config['out']}",
         *([f"Run it:  {_rerun_command(config)}"] if has_best else []),
-        f"Browse:  servetune ui {shlex.quote('home=' + config['home'])}",
+        f"Browse:  {config['tracking']['uri'] or shlex.join(['servetune', 'ui', 'home=' + config['home']])}",
     )
 
 

@@ -92,7 +92,7 @@ class Engine:
 
     @property
     def graph_bytes(self) -> int:
-        return self.graphs.replays.nbytes + self.prefill_graphs.replays.nbytes
+        return self.graphs.replays.added_bytes + self.prefill_graphs.replays.added_bytes
 
     def submit(self, request: Request, install: Callable[[int], None] | None = None) -> None:
         """For a request that was prefilled elsewhere, `install` fills the slot that it is given."""

@@ -28,19 +28,16 @@ class Replays:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._results: dict[int, StepResult] = {}
         self.footprints = dict.fromkeys(sizes, Footprint())
-        self.pool_bytes = self.driver_bytes = 0
+        self.pool_bytes = 0
+        # With what the driver took. It keeps that for later graphs, so this depends on what ran before.
+        self.added_bytes = 0
         if device.type == "cuda" and sizes:
-            used, reserved = _memory_in_use()
-            pool = torch.cuda.graph_pool_handle()
+            free, pool = _free_bytes(), torch.cuda.graph_pool_handle()
             for size in sorted(sizes, reverse=True):  # so that the others fit in the largest one's memory
                 self._capture(work, size, pool)
-            used_now, reserved_now = _memory_in_use()
-            self.pool_bytes = max(reserved_now - reserved, 0)
-            self.driver_bytes = max(used_now - used - self.pool_bytes, 0)
-
-    @property
-    def nbytes(self) -> int:
-        return self.pool_bytes + self.driver_bytes
+            segments = torch.cuda.memory_snapshot()
+            self.pool_bytes = sum(s["total_size"] for s in segments if s["segment_pool_id"] == pool)
+            self.added_bytes = max(free - _free_bytes(), self.pool_bytes)
 
     def run(self, size: int) -> StepResult | None:
         """None on the CPU, which has no graphs."""
@@ -65,12 +62,10 @@ class Replays:
         self.footprints[size] = Footprint(scratch, after - held, time.perf_counter() - started)
 
 
-def _memory_in_use() -> tuple[int, int]:
-    """On the whole device, and in torch's allocator."""
+def _free_bytes() -> int:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return total - free, torch.cuda.memory_reserved()
+    return torch.cuda.mem_get_info()[0]
 
 
 class DecodeGraphs:

@@ -1,8 +1,9 @@
 """What a decode step costs at each graph size, on the KV of real prompts."""
 
+import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
 from servetune.kernels.timing import device_ms
@@ -13,6 +14,7 @@ from servetune.runtime.scheduler import Plan, reach
 
 # A replay and a direct launch run the same kernels. A value frozen at capture is off by far more.
 _REPLAY_TOLERANCE = 0.05
+_ROUNDS = 5
 
 
 class HeldBatch:
@@ -45,27 +47,40 @@ class HeldBatch:
         return list(islice(cycle(self._slots), rows))
 
 
-def step_costs(engine: Engine, prompts: Sequence[list[int]]) -> Iterator[tuple[int, float]]:
-    """Yields each of the engine's graph sizes with its milliseconds, once its replay has been checked."""
-    held = HeldBatch(engine, prompts)
-    for size in engine.settings.graph_sizes:
-        yield size, (_replay_ms if engine.table.tokens.is_cuda else _host_ms)(engine, held, size)
+def step_costs(
+    engine: Engine, prompts: Sequence[list[int]], report: Callable[[float], object] = lambda _: None
+) -> dict[int, float]:
+    """Milliseconds at each of the engine's graph sizes, once its replay has been checked.
+
+    A GPU's clock follows its load. So each round takes the sizes in an order of its own.
+    """
+    held, sizes = HeldBatch(engine, prompts), engine.settings.graph_sizes
+    on_gpu = engine.table.tokens.is_cuda
+    for size in sizes if on_gpu else ():
+        _check_replay(engine, held, size)
+        report(0)
+    times: dict[int, list[float]] = {size: [] for size in sizes}
+    turns = [size for seed in range(_ROUNDS) for size in random.Random(seed).sample(sizes, len(sizes))]
+    for done, size in enumerate(turns):
+        times[size].append((_replay_ms if on_gpu else _host_ms)(engine, held, size))
+        report(done / len(turns))
+    return {size: statistics.median(timed) for size, timed in times.items()}
 
 
-def _replay_ms(engine: Engine, held: HeldBatch, size: int) -> float:
+def _check_replay(engine: Engine, held: HeldBatch, size: int) -> None:
     replayed = engine.graphs.replay(held.rewound(size), size).hidden.float()
     held.rewound(size)
     eager = engine.graphs.run_uncaptured(size).hidden.float()
     error = ((replayed - eager).norm() / eager.norm()).item()
     if not error < _REPLAY_TOLERANCE:
         raise RuntimeError(f"the graph of size {size} differs from eager execution by {error:.1e}")
-    return device_ms(lambda: engine.graphs.replay(held.rewound(size), size), repeats=9)
+
+
+def _replay_ms(engine: Engine, held: HeldBatch, size: int) -> float:
+    return device_ms(lambda: engine.graphs.replay(held.rewound(size), size), repeats=3)
 
 
 def _host_ms(engine: Engine, held: HeldBatch, size: int) -> float:
-    times = []
-    for _ in range(5):
-        slots, start = held.rewound(size), time.perf_counter()
-        engine.graphs.replay(slots, size)
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    slots, start = held.rewound(size), time.perf_counter()
+    engine.graphs.replay(slots, size)
+    return 1e3 * (time.perf_counter() - start)

@@ -38,7 +38,7 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
         "workload.prompt_tokens": 256,
         "search.trials": 16,
         "search.finalists": 3,
-        "search.confirm_repeats": 5,
+        "search.confirm_repeats": 6,  # even, so that a steady drift cancels
     },
 }
 _ON_CUDA_BY_WORKLOAD: dict[str, dict[str, Any]] = {

@@ -1,7 +1,7 @@
 """The decision. A search's winner is partly its luckiest, so only fresh runs count here."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -14,6 +14,11 @@ Verdict = Literal["improved", "keep_default", "infeasible"]
 
 _RUNOFF_ROUNDS = 2
 _MOST_CHALLENGERS = 3
+
+
+def turns(sides: int, rounds: int) -> Iterator[tuple[int, int]]:
+    """The round and side of each run. Every other round goes backwards, so that drift favours none."""
+    return ((lap, side) for lap in range(rounds) for side in sorted(range(sides), reverse=lap % 2 == 1))
 
 
 @dataclass(frozen=True)

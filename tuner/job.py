@@ -17,6 +17,7 @@ from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.pool import Pool
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, say
+from servetune.tuner.contest import turns
 from servetune.tuner.metrics import Metrics, derive
 from servetune.tuner.runs import TrackedRun
 from servetune.tuner.spaces.serving import Knobs
@@ -140,7 +141,7 @@ class Job:
     def measure_in_turns(
         self, sides: Sequence[tuple[str, Trial]], repeats: int, stage: str
     ) -> list[list[Measurement] | Failure]:
-        """Each side's runs. Every other round goes backwards, so that drift favours none."""
+        """Each side's runs. In a study, a side that fails drops out."""
         runs: list[list[Measurement]] = [[] for _ in sides]
         failures: dict[int, Failure] = {}
         lineup = digest([f"{Knobs.of(trial.config)} {trial.tiles}" for _, trial in sides])
@@ -149,15 +150,14 @@ class Job:
             def report(fraction: float) -> None:
                 progress((sum(map(len, runs)) + fraction) / (repeats * len(sides)))
 
-            for repeat in range(repeats):
-                for index in sorted(set(range(len(sides))) - failures.keys(), reverse=repeat % 2 == 1):
-                    (name, trial), key = sides[index], f"{stage}/{lineup}/{repeat}/{index}"
-                    outcome = self.measure_once(key, f"{stage} {repeat}: {name}", stage, trial, report)
-                    if isinstance(outcome, Failure) and self.ledger:
-                        self.note(f"{name} is left out, since its {stage} run {outcome}.")
-                        failures[index] = outcome
-                    else:
-                        runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
+            for repeat, index in (turn for turn in turns(len(sides), repeats) if turn[1] not in failures):
+                (name, trial), key = sides[index], f"{stage}/{lineup}/{repeat}/{index}"
+                outcome = self.measure_once(key, f"{stage} {repeat}: {name}", stage, trial, report)
+                if isinstance(outcome, Failure) and self.ledger:
+                    self.note(f"{name} is left out, since its {stage} run {outcome}.")
+                    failures[index] = outcome
+                else:
+                    runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
         return [failures.get(index, measured) for index, measured in enumerate(runs)]
 
     def write_tiles(self, tiles: Tiles, tuned_here: Collection[Shape], name: str = "tiles.json") -> Path:

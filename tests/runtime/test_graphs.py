@@ -106,7 +106,7 @@ def test_rounding_activations_inside_the_ops_changes_no_value(backend, checkpoin
 
 def test_step_costs_cover_sizes_that_the_pool_cannot_fill(checkpoints, device):
     engine = make_engine(load(checkpoints("llama"), device), pages=20, graph_sizes=(1, 5, 12))
-    costs = dict(step_costs(engine, random_prompts(8)))
+    costs = step_costs(engine, random_prompts(8))
     assert list(costs) == [1, 5, 12]
     assert min(costs.values()) > 0
 
@@ -158,4 +158,4 @@ def test_a_graph_that_differs_from_eager_execution_is_not_timed(checkpoints, mon
     engine, forward = make_engine(model, graph_sizes=(2,)), model.forward
     monkeypatch.setattr(model, "forward", lambda *arguments: (forward(*arguments)[0].flip(1), []))
     with pytest.raises(RuntimeError, match="size 2 differs from eager"):
-        dict(step_costs(engine, random_prompts(2)))
+        step_costs(engine, random_prompts(2))

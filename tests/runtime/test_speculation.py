@@ -141,7 +141,7 @@ def test_an_fp8_cache_changes_the_model_a_little_and_speculation_not_at_all(
 
 
 def test_step_costs_with_a_draft(speculating):
-    assert list(dict(step_costs(speculating(dtype=torch.bfloat16, graph_sizes=(1, 4)), PROMPTS))) == [1, 4]
+    assert list(step_costs(speculating(dtype=torch.bfloat16, graph_sizes=(1, 4)), PROMPTS)) == [1, 4]
 
 
 @pytest.mark.parametrize("draft_heads", [1, 3, 7, 24])

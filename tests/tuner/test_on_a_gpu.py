@@ -37,8 +37,10 @@ def test_graph_memory_comes_out_of_the_kv_pool(configs, checkpoints, monkeypatch
         engines.build(Trial(c), decoding_role(c, 1024)) for c in (eager, config)
     )
     assert without.graph_bytes == 0
-    assert without.kv.nbytes - engine.kv.nbytes >= 0.5 * engine.graphs.replays.pool_bytes > 0
+    assert without.kv.nbytes - engine.kv.nbytes >= engine.graphs.replays.pool_bytes > 0
     assert capacity == engine.kv.pools[0].pages * config.kv.page_size
+    again, _ = engines.build(Trial(config), decoding_role(config, 1024))
+    assert again.graphs.replays.pool_bytes == engine.graphs.replays.pool_bytes
     footprints = engine.graphs.replays.footprints
     assert (
         0 < footprints[1].scratch_bytes < footprints[1024].scratch_bytes <= engine.graphs.replays.pool_bytes

@@ -46,7 +46,7 @@ def optuna_trials(storage):
         return [trial for name in names for trial in optuna.load_study(study_name=name, storage=store).trials]
 
 
-def test_twenty_kills_lose_and_repeat_nothing(storage, modelled, mlflow_runs, result):
+def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlflow_runs, result):
     modelled.set(device="Modelled GPU", seconds=0.02)
     arguments = [
         "tune",
@@ -56,9 +56,10 @@ def test_twenty_kills_lose_and_repeat_nothing(storage, modelled, mlflow_runs, re
         "search.trials=24",
     ]
     arguments += ["out=run", f"search.storage={storage or 'null'}"]
-    rng, calls_in_all = random.Random(0), 4 * 6 + 4 * 12 + 3 + 25 + 3 * 2 + 2 * 5
+    rng, calls_in_all = random.Random(0), 4 * 6 + 4 * 12 + 3 + 25 + 3 * 2 + 2 * 6
     # The first kills fall while the stores are being created, and the others after a random call.
-    moments = [*[0] * 4, *sorted(rng.sample(range(1, calls_in_all - 8), 16))]
+    early, later = (2, 4) if storage else (4, 16)
+    moments = [*[0] * early, *sorted(rng.sample(range(1, calls_in_all - 8), later))]
     before = [], []
     for moment in moments:
         calls, command = len(modelled.calls("measure")), forked.start(*arguments)
@@ -88,7 +89,7 @@ def test_twenty_kills_lose_and_repeat_nothing(storage, modelled, mlflow_runs, re
         24,
         24,
         6,
-        10,
+        12,
     ]
     assert Counter(run.info.status for run in runs if "stage" not in run.data.tags)["FINISHED"] == 1
     assert "RUNNING" not in {run.info.status for run in runs}

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, sparse
 
 from servetune.tuner.trial import SizeCost
 
@@ -70,6 +69,8 @@ def _shortest_path_within(
     arcs: np.ndarray, can_end: np.ndarray, nodes: Sequence[SizeCost], limits: ListLimits
 ) -> list[int] | None:
     """With memory or capture time binding it is an integer program: a variable for each arc, and each end."""
+    from scipy import optimize, sparse  # slow to import, and rarely needed
+
     (tails, heads), (ends,) = np.isfinite(arcs).nonzero(), can_end.nonzero()
     leaves, no_ends = np.concatenate([tails, ends]), np.zeros(len(ends))
     shape, variables = (len(nodes), len(leaves)), np.arange(len(leaves))

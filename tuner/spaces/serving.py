@@ -69,11 +69,14 @@ class Traffic:
         }
         # A reference speaks for its own draft length only, so it pins the length.
         lengths = search.draft_lengths if default.draft_length and not config.gates.reference else ()
+        # A higher limit changes nothing unless batches reach this one.
+        held_back = max(self.histogram, default=0) == default.max_batch
+        batches = (batch for batch in search.max_batches if held_back or batch < default.max_batch)
         self.choices = {
             "concurrency": sorted({default.concurrency, *search.concurrencies}),
             "draft_length": sorted({default.draft_length, *lengths}),
             "prefill_chunk": sorted(chunks.values()),
-            "max_batch": sorted({default.max_batch, *search.max_batches}),
+            "max_batch": sorted({default.max_batch, *batches}),
         }
 
     def reach(self, knobs: Knobs) -> int:
@@ -111,7 +114,8 @@ class Traffic:
         largest = max(reaches)
         spare = sizes_above(largest, 2 if self.default.draft_length else 0)
         unbanned_cover = [size for size in range(largest, MAX_BATCH + 1) if size not in banned][:1]
-        sizes = {*candidate_sizes(largest), *reaches, max(self.histogram), *spare, *unbanned_cover}
+        unmet = (size for size in candidate_sizes(largest) if size > max(self.histogram))
+        sizes = {*candidate_sizes(max(self.histogram)), *unmet, *reaches, *spare, *unbanned_cover}
         return sorted(sizes - set(banned))
 
 

@@ -97,14 +97,11 @@ class Serving:
         )
 
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
-        sizes, step_ms = trial.config.graphs.batch_sizes, {}
-        prompts = [conversation.opening.prompt for conversation in self._conversations[: max(sizes)]]
+        rows = max(trial.config.graphs.batch_sizes)
+        prompts = [conversation.opening.prompt for conversation in self._conversations[:rows]]
         role = decoding_role(trial.config.changed({"engine.prefill_graphs": []}), self._context)
         engine, _ = self._engines.build(trial, role)
-        for size, milliseconds in step_costs(engine, prompts):
-            step_ms[size] = milliseconds
-            self._report(len(step_ms) / len(sizes))
-        return _size_costs(step_ms, engine.graphs.replays)
+        return _size_costs(step_costs(engine, prompts, self._report), engine.graphs.replays)
 
     @contextmanager
     def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
@@ -132,15 +129,13 @@ class Serving:
 
 
 def _size_costs(step_ms: dict[int, float], replays: Replays) -> dict[int, SizeCost]:
-    """The driver's memory is seen only in large blocks, so it is shared out evenly. So is the capture time,
-    in which sizes differ by chance alone. What the pool wastes is charged to every list."""
+    """What the pool wastes is charged to every list. Capture times differ by chance alone, so are pooled."""
     each = replays.footprints
     results = sum(footprint.result_bytes for footprint in each.values())
     waste = max(replays.pool_bytes - results - each[max(each)].scratch_bytes, 0)
-    driver = replays.driver_bytes // len(each)
     seconds = statistics.mean(footprint.capture_s for footprint in each.values())
     return {
-        size: SizeCost(ms, each[size].result_bytes + driver, each[size].scratch_bytes + waste, seconds)
+        size: SizeCost(ms, each[size].result_bytes, each[size].scratch_bytes + waste, seconds)
         for size, ms in step_ms.items()
     }
 
@@ -154,7 +149,7 @@ def _footprint(engine: Engine) -> dict[str, float]:
     replays = engine.graphs.replays
     return {
         "memory_gb": in_use / 1e9,
-        "graph_memory_mb": replays.nbytes / 1e6,
+        "graph_memory_mb": replays.pool_bytes / 1e6,
         "capture_s": sum(footprint.capture_s for footprint in replays.footprints.values()),
     }
 
