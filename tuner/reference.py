@@ -25,7 +25,7 @@ class Counts(Frozen):
 
 def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
     return tuple(
-        Counts(
+        Counts.model_construct(  # these need no validation, which is slow
             conversation=request.conversation,
             prompt=digest(request.prompt_token_ids),
             output=tuple(request.output_token_ids),

@@ -12,18 +12,18 @@ WINDOW = 200
 
 
 def main(overrides):
-    measure, ended, gaps_ms, peaks_mb = BuiltinBackend.measure, None, [], []
+    attempt, ended, gaps_ms, peaks_mb = BuiltinBackend._attempt, None, [], []
 
-    def timed(*arguments):
+    def timed(*arguments, **options):
         nonlocal ended
         if ended:
             gaps_ms.append(1e3 * (time.perf_counter() - ended))
             peaks_mb.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
-        outcome = measure(*arguments)
+        outcome = attempt(*arguments, **options)
         ended = time.perf_counter()
         return outcome
 
-    BuiltinBackend.measure = timed
+    BuiltinBackend._attempt = timed
     code = cli.main(["tune", *overrides])
     for start in range(0, max(len(gaps_ms) - WINDOW + 1, 1), WINDOW):
         window = gaps_ms[start : start + WINDOW]

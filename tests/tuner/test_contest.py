@@ -45,16 +45,16 @@ def simulated_study(seed, search, noise, drift, gain):
     return verdict == "improved", duel.challenger == better
 
 
-@pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_equal_candidates_rarely_end_in_improved(device, configs):
-    search = configs(device=device)[0].search
+@pytest.mark.parametrize("defaults_for", ["cuda", "cpu"])
+def test_equal_candidates_rarely_end_in_improved(defaults_for, configs):
+    search = configs(device=defaults_for)[0].search
     for drift in DRIFTS:
         # Other seeds for each, or the two levels of noise would be one test twice.
         for offset, noise in ((0, H100_NOISE), (STUDIES, 0.05)):
             improved = sum(
                 simulated_study(offset + seed, search, noise, drift, 0)[0] for seed in range(STUDIES)
             )
-            print(f"{device}, noise {noise:.2%}, drift {drift}: {improved} of {STUDIES} improved")
+            print(f"{defaults_for}, noise {noise:.2%}, drift {drift}: {improved} of {STUDIES} improved")
             assert improved <= 0.05 * STUDIES
 
 
