@@ -17,6 +17,7 @@ def saved(configs):
     (config,) = configs("model.path=my \\${model}", "workload.path=p.jsonl", "engine.max_batch=7")
     given = {"device": "auto", "model": {"dtype": "auto", "quantization": "mxfp8"}}
     given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}, "engine": {"prefill_graphs": "auto"}}
+    given["search"] = dict.fromkeys(("objective", "max_batches", "prefill_chunks", "concurrencies"), "auto")
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
     Path("run/best.yaml").write_text(best_yaml(config, given, "tiles.json"))
     return config
@@ -42,3 +43,4 @@ def test_groups_and_keys_on_top_of_it_take_effect(saved, configs):
     }
     assert {(job.draft.name, job.arm.name) for job in jobs} == {("mha", "disaggregated")}
     assert configs(*BEST, "experiment=ragged")[0].workload.length_spread == 0.75
+    assert configs(*BEST, "goodput.ttft_ms=50")[0].search.objective == "goodput"

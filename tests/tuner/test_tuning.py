@@ -94,6 +94,13 @@ def test_the_pareto_front_is_measured_again_and_each_point_has_a_config(modelled
     assert "Pareto front" in outcome.stdout
 
 
+def test_a_front_is_written_even_if_the_configured_load_is_infeasible(modelled, result):
+    modelled.set(device="Modelled GPU")
+    modelled("tune", "search.objective=pareto", "gates.max_tpot_ms_p99=1.3", *QUICK, "out=run", code=3)
+    assert {point["concurrency"] for point in result("run")["pareto"]} == {1, 2}
+    assert Path("run", best(name="pareto-1")["gemm"]["tiles"]).is_file()
+
+
 def test_a_clear_loser_is_pruned(modelled, result, mlflow_runs):
     space = ["search.max_batches=[1]", "search.prefill_chunks=[]", "search.trials=4"]
     modelled("tune", *space, *QUICK, "out=run")

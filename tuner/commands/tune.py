@@ -82,7 +82,9 @@ class _Tuning:
         binding = binding_limits([(s.name, s.gates) for s in contenders]) if verdict == "infeasible" else None
 
         run_folder.clear(job.config.out)
-        files = [] if verdict == "infeasible" else self._write_configs(winner.trial, interrupted)
+        files = [file for i, s in enumerate(self._front) for file in self._write(f"pareto-{i}", s.trial)]
+        if verdict != "infeasible":
+            files += self._write("best", winner.trial, _UNCONFIRMED if interrupted else None)
         sections = {
             "verdict": verdict,
             "interrupted": interrupted,
@@ -122,27 +124,14 @@ class _Tuning:
         ]
         return pareto_front(list(filter(standings.feasible, again)), standings.values)
 
-    def _write_configs(self, winner: Trial, interrupted: bool) -> list[Path]:
-        job, on_gpu = self._job, self._job.environment.gpu is not None
-        files = []
-
-        def write(name: str, trial: Trial, tiles_name: str, caveat: str | None = None) -> None:
-            text = best_yaml(trial.config, self._given, tiles_name if on_gpu else None, name, caveat)
-            files.append(run_folder.write(job.config.out / f"{name}.yaml", text))
-            if on_gpu:
-                tuned = [
-                    found
-                    for found in self._tile_plan.kept
-                    if (found.shape.bucket(), found.tile) in trial.tiles
-                ]
-                files.append(
-                    job.write_tiles(trial.tiles, [found.shape.bucket() for found in tuned], tiles_name)
-                )
-
-        write("best", winner, "tiles.json", _UNCONFIRMED if interrupted else None)
-        for index, point in enumerate(self._front):
-            write(f"pareto-{index}", point.trial, f"pareto-{index}-tiles.json")
-        return files
+    def _write(self, name: str, trial: Trial, caveat: str | None = None) -> list[Path]:
+        """A config, and on a GPU its tile table."""
+        job = self._job
+        table = ("tiles.json" if name == "best" else f"{name}-tiles.json") if job.environment.gpu else None
+        text = best_yaml(trial.config, self._given, table, name, caveat)
+        file = run_folder.write(job.config.out / f"{name}.yaml", text)
+        tuned_here = dict(set(as_tiles(self._tile_plan.kept, ())) & set(trial.tiles))
+        return [file, job.write_tiles(trial.tiles, tuned_here, table)] if table else [file]
 
     def _search_record(self) -> dict[str, Any]:
         search, kept = self._search, self._tile_plan.kept

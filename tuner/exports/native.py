@@ -15,8 +15,11 @@ defaults: [base, _self_, groups]
 
 """
 _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
-# These follow the machine and the checkpoint, unless the user fixed them.
-_SAVED_AS_GIVEN = ("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs")
+# These follow the machine, the checkpoint or other keys, unless the user fixed them.
+_SAVED_AS_GIVEN = (
+    *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
+    *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
+)
 
 
 def best_yaml(
