@@ -54,7 +54,7 @@ def heading(result: Result) -> Iterator[RenderableType]:
 
 
 def _arrivals(workload: Result) -> str:
-    if workload.get("rate") is None:
+    if workload["rate"] is None:
         return f"{workload['concurrency']} at a time"
     kind = "Poisson" if workload["burstiness"] == 1 else f"burstiness {workload['burstiness']:g}"
     return f"arriving at {workload['rate']:g} a second ({kind})"

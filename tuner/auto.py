@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from servetune.runtime.errors import BadInput
-from servetune.tuner.config import MAX_BATCH, Config, GemmConfig, validate
+from servetune.tuner.config import MAX_BATCH, Config, GemmConfig
 from servetune.tuner.prompt_files import read_prompts
 from servetune.tuner.spaces.graphs import NAMED_LISTS, default_sizes
 from servetune.tuner.urls import URL_KEYS, check_url
+from servetune.tuner.validation import validate
 
 BACKEND_VARIABLE = "SERVETUNE_GEMM_BACKEND"
 BUNDLED_HEADS_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,14 +1,12 @@
 """The config as frozen, typed values. Each field's description is what its error message asks for."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from servetune.kernels.gemm_tiles import Activations, Design
-from servetune.runtime.errors import BadInput
 from servetune.tuner.urls import redacted
 
 MAX_BATCH = 1024
@@ -357,49 +355,3 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
-
-
-def _expectations(section: type[BaseModel]) -> dict[str, Any]:
-    return {
-        name: _expectations(field.annotation)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
-        else field.description or f"one of {', '.join(get_args(field.annotation))}"
-        for name, field in section.model_fields.items()
-    }
-
-
-EXPECTED: dict[str, str] = flatten(_expectations(Config))
-
-
-def first_problem(error: ValidationError) -> str:
-    """Where a stored file departs from its format, and how."""
-    problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg']}"
-
-
-def suggestion(typed: str, choices: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(typed, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def unknown_key(key: str) -> BadInput:
-    return BadInput(f"{key}: there is no such key.{suggestion(key, EXPECTED)} `--cfg job` lists the keys.")
-
-
-def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config:
-    """`automatic` names the keys that also take `auto`, for the message's sake."""
-    try:
-        return Config.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    path = [str(part) for part in problem["loc"]]
-    key = next((key for key in (".".join(path[:2]), path[0]) if key in EXPECTED), None)
-    if problem["type"] == "extra_forbidden":
-        raise unknown_key(next(iter(flatten({".".join(path): problem["input"]})), ".".join(path)))
-    if problem["type"] == "missing" and key not in flatten(values):
-        raise BadInput(f"{'.'.join(path)} is missing. Start a config file with `defaults: [config, _self_]`.")
-    if key is None:
-        raise BadInput(f"{path[0]} is a section: set the keys in it, which `--cfg job` lists.")
-    value = flatten(values).get(key, problem["input"])
-    value = redacted(value) if isinstance(value, str) else value
-    raise BadInput(f"{key}: {value!r} is not valid. Use {'auto, or ' * (key in automatic)}{EXPECTED[key]}.")

@@ -31,11 +31,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from servetune.runtime.errors import BadInput
 from servetune.tuner import auto, run_folder
-from servetune.tuner.config import absolute, flatten, unknown_key
+from servetune.tuner.config import absolute, flatten
 from servetune.tuner.console import say
 from servetune.tuner.exports.native import literal
 from servetune.tuner.overrides import as_typed, key_of, quote_paths, quoted
 from servetune.tuner.urls import URL_KEYS, redacted, with_urls_redacted
+from servetune.tuner.validation import unknown_key
 
 # Takes the command, and a function that gives the job's config. Returns the job's exit code.
 JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]

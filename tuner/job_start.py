@@ -85,7 +85,7 @@ def open_job(
                 "the tile table": digest(str(given_tiles.tiles)),
             }
             ledger = stack.enter_context(_study(database, config, conditions))
-            tags["study"] = ledger.name or ledger.study
+            tags["study"] = ledger.title
         config.out.mkdir(parents=True, exist_ok=True)
         server = TrackingServer(config.home, given["tracking"]["uri"], config.tracking.experiment)
         name = f"{command} {Path(config.model.path).name}" if with_model else command
@@ -128,7 +128,7 @@ def _study(database: Database, config: Config, conditions: Mapping[str, Any]) ->
     with open_ledger(database, config.search.study, conditions) as ledger:
         run_folder.claim(config.out, ledger.study)
         if ledger.resumed:
-            say(f"Resuming study {ledger.name or ledger.study}. What it has measured is not measured again.")
+            say(f"Resuming study {ledger.title}. What it has measured is not measured again.")
         yield ledger
         ledger.finish()
         if not ledger.name:

@@ -7,9 +7,10 @@ from pydantic import ValidationError
 
 from servetune.runtime.errors import BadInput
 from servetune.runtime.request import Round
-from servetune.tuner.config import Config, Frozen, first_problem
+from servetune.tuner.config import Config, Frozen
 from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Measurement
+from servetune.tuner.validation import first_problem
 from servetune.tuner.workloads import digest
 
 REFERENCE_FILE = "reference.json"

@@ -34,7 +34,7 @@ class Outbox:
     def __init__(self, database: Database, server: TrackingServer) -> None:
         self.database, self.server = database, server
         self.owner = secrets.token_hex(16)
-        self.obstacle: str | None = None
+        self.met_an_outage = False
         self._retry_at = -math.inf
 
     def put(self, run: RunRecord) -> None:
@@ -74,9 +74,9 @@ class Outbox:
             try:
                 self.server.send(run)
             except TrackingDown as down:
-                if not self.obstacle:
+                if not self.met_an_outage:
                     say(f"MLflow at {self.server.name} cannot be reached ({down}). Runs are kept.", "yellow")
-                self.obstacle, self._retry_at = str(down), time.monotonic() + _RETRY_AFTER_S
+                self.met_an_outage, self._retry_at = True, time.monotonic() + _RETRY_AFTER_S
                 return False
             stays = run.status == "RUNNING"
             self.database.write(
@@ -160,7 +160,7 @@ def tracked_run(
             with run:
                 yield run
         finally:
-            if box.obstacle:
+            if box.met_an_outage:
                 box.send(insist=True)
                 box.send_leftovers()
                 if waiting := box.waiting():

@@ -77,7 +77,7 @@ class ServingSearch:
             job.note("No list that holds the largest batch keeps the limits on graphs and their sizes.")
         directions = len(OBJECTIVES[search.objective])
         self._study = Study(self._space, ["maximize"] * directions, search.sampler, job.config.seed)
-        self._study.keep_in(job.database.studies, f"{self._ledger.name or self._ledger.study}/serving")
+        self._study.keep_in(job.database.studies, f"{self._ledger.title}/serving")
         self._recall(default)
         with progress_bar("Serving trials") as progress:
 

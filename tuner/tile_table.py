@@ -12,9 +12,10 @@ from pydantic import ValidationError
 from servetune.kernels.gemm_rules import objection
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
-from servetune.tuner.config import Frozen, GemmConfig, first_problem
+from servetune.tuner.config import Frozen, GemmConfig
 from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Environment, Tiles
+from servetune.tuner.validation import first_problem
 
 SHIPPED_FOLDER = files("servetune.tuner").joinpath("data", "tiles")
 

@@ -12,8 +12,9 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from servetune.tuner.config import EXPECTED, flatten
+from servetune.tuner.config import flatten
 from servetune.tuner.overrides import quoted
+from servetune.tuner.validation import EXPECTED
 
 CONF = files("servetune.conf")
 

@@ -11,7 +11,7 @@ from servetune.tuner import auto, hydra_app, run_folder
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.comparison import config_difference, metric_changes
-from servetune.tuner.config import EXPECTED, Config, suggestion
+from servetune.tuner.config import Config
 from servetune.tuner.console import results
 from servetune.tuner.gates import fixed_gates, junit_xml
 from servetune.tuner.job import Job, succeeded
@@ -21,6 +21,7 @@ from servetune.tuner.overrides import as_typed
 from servetune.tuner.tile_check import checked_tiles
 from servetune.tuner.tile_table import TileSource
 from servetune.tuner.trial import GateFailed, Measurement, Trial
+from servetune.tuner.validation import EXPECTED, suggestion
 
 _GROUPS = ("model", "draft", "arm", "workload")
 _SECTIONS = (*_GROUPS, "fault", "context", "engine", "kv", "graphs", "gemm")

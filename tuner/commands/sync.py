@@ -22,6 +22,6 @@ def run(given: Mapping[str, Any]) -> None:
         box = Outbox(database, server)
         before = box.waiting()
         box.send_leftovers()
-        if box.obstacle:
+        if box.met_an_outage:
             raise RunFailed(f"{box.waiting()} runs still wait for {server.name}.")
         results.print(f"Sent {before - box.waiting()} runs to {server.name}.")

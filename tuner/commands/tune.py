@@ -88,7 +88,7 @@ class _Tuning:
         sections = {
             "verdict": verdict,
             "interrupted": interrupted,
-            "study": {"name": self._ledger.name or self._ledger.study, "resumed": self._ledger.resumed},
+            "study": {"name": self._ledger.title, "resumed": self._ledger.resumed},
             "objective": OBJECTIVES[self._objective],
             "confirmation": duel and self._confirmation(duel),
             "binding": binding,

@@ -36,7 +36,7 @@ class TileModel:
         return next((tile for tile in self._ranking if tile not in tried), None)
 
     def _lower_bounds(self, times: Mapping[Tile, float]) -> np.ndarray:
-        fastest = sorted(filter(self._index.__contains__, times), key=times.__getitem__)[:_MOST_OBSERVATIONS]
+        fastest = sorted(times, key=times.__getitem__)[:_MOST_OBSERVATIONS]
         if not fastest:
             return self._guess
         seen = [self._index[tile] for tile in fastest]

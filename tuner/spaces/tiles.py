@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
 from servetune.kernels.gemm_tiles import Shape, Tile
@@ -13,8 +13,8 @@ FEWEST_TRIALS = 4
 
 
 def shapes_to_tune(
-    gemms: Iterable[tuple[int, int, int]], steps_by_rows: Mapping[int, float]
-) -> dict[Shape, float]:
+    gemms: Iterable[tuple[int, int, int]], steps_by_rows: Mapping[int, int]
+) -> dict[Shape, int]:
     """One shape for each tile-table bucket, at the commonest M in it, with the bucket's launches.
 
     `gemms` holds the (N, K, count) of one step.
@@ -24,7 +24,7 @@ def shapes_to_tune(
     for n, k, count in gemms:
         for rows, steps in sorted(steps_by_rows.items(), key=lambda item: item[::-1]):
             shape = Shape(rows, n, k)
-            launches[shape.bucket()] += count * steps  # type: ignore[assignment]
+            launches[shape.bucket()] += count * steps
             timed_at[shape.bucket()] = shape
     return {timed_at[bucket]: launches[bucket] for bucket in sorted(timed_at)}
 
@@ -46,9 +46,8 @@ def share_out(
 
 
 def shape_distance(one: Shape, other: Shape) -> float:
-    return sum(
-        abs(math.log2(a / b)) for a, b in zip(*(vars(s.bucket()).values() for s in (one, other)), strict=True)
-    )
+    sizes = zip(astuple(one.bucket()), astuple(other.bucket()), strict=True)
+    return sum(abs(math.log2(a / b)) for a, b in sizes)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,10 @@ class Ledger:
     name: str | None
     resumed: bool
 
+    @property
+    def title(self) -> str:
+        return self.name or self.study
+
     def get(self, key: str, kind: TypeAdapter[_Value]) -> _Value | None:
         query = select(outcomes.c.zipped_json).where(outcomes.c.study == self.study, outcomes.c.key == key)
         rows = self.database.read(query)

@@ -1,5 +1,7 @@
 """Our tables as they are now. A change here, or to what a column holds, needs a revision in migrations/."""
 
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     Boolean,
@@ -16,6 +18,19 @@ from sqlalchemy import (
 )
 
 metadata = MetaData()
+
+
+def _tile_columns() -> list[Column[Any]]:
+    return [
+        Column("id", Integer, primary_key=True),
+        *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
+        *(
+            Column(name, Text, nullable=False)
+            for name in ("activations", "device", "torch", "triton", "kernel")
+        ),
+        Column("tile", JSON, nullable=False),
+    ]
+
 
 studies = Table(
     "servetune_studies",
@@ -41,10 +56,7 @@ outcomes = Table(
 tile_timings = Table(
     "servetune_tile_timings",
     metadata,
-    Column("id", Integer, primary_key=True),
-    *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
-    *(Column(name, Text, nullable=False) for name in ("activations", "device", "torch", "triton", "kernel")),
-    Column("tile", JSON, nullable=False),
+    *_tile_columns(),
     Column("us", Double),
     Column("failure", Text),
     Column("study", Text),
@@ -55,10 +67,7 @@ tile_timings = Table(
 tuned_tiles = Table(
     "servetune_tuned_tiles",
     metadata,
-    Column("id", Integer, primary_key=True),
-    *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
-    *(Column(name, Text, nullable=False) for name in ("activations", "device", "torch", "triton", "kernel")),
-    Column("tile", JSON, nullable=False),
+    *_tile_columns(),
     Column("tuned_us", Double, nullable=False),
     Column("default_us", Double, nullable=False),
     Column("trials", Integer, nullable=False),
