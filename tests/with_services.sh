@@ -16,8 +16,8 @@ start() {
 }
 stop() {
   kill -INT -- "${groups[0]}" 2>/dev/null || true # PostgreSQL's fast shutdown
-  kill -TERM -- "${groups[@]:1}" 2>/dev/null || true
-  wait
+  kill -KILL -- "${groups[@]:1}" 2>/dev/null || true # Ray takes 30 s over a SIGTERM
+  wait 2>/dev/null
   rm -rf "$scratch"
 }
 trap stop EXIT
@@ -37,7 +37,11 @@ start postgres "${as_owner[@]}" "$(dirname "$initdb")/postgres" -D "$scratch/pos
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 MLFLOW_DISABLE_TELEMETRY=true
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-start ray ray start --head --block --node-ip-address=127.0.0.1 --port="$ray_port" --num-cpus=3 --num-gpus=3 \
+# Even with usage stats off, Ray sends one report, and asks the clouds' metadata addresses where it runs.
+# A URL that is not valid stops the first, and this file in its home the second.
+echo '{}' >"$scratch/ray_bootstrap_config.yaml"
+HOME=$scratch RAY_USAGE_STATS_REPORT_URL=nowhere start ray ray start --head --block \
+  --node-ip-address=127.0.0.1 --port="$ray_port" --num-cpus=3 --num-gpus=3 \
   --object-store-memory=100000000 --include-dashboard=false --disable-usage-stats --temp-dir="$scratch/ray"
 MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false start mlflow mlflow server --host 127.0.0.1 --port "$mlflow_port" --workers 1 \
   --backend-store-uri "sqlite:///$scratch/mlflow.db" --artifacts-destination "$scratch/artifacts"
