@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from sqlalchemy import make_url
 
+import forked_workers
 from servetune.tuner import cli
+from servetune.tuner.stores.sqlite import create_once
 
 
 @dataclass
@@ -24,9 +27,32 @@ class Outcome:
         assert all(fragment in errors[0] for fragment in fragments), errors[0]
 
 
+@pytest.fixture(scope="session")
+def create_or_copy():
+    """In place of `create_once`. The default home gets a copy of the first empty store of each kind."""
+    empty_stores = {}
+
+    def create(file, create_schema):
+        def copy_schema(url):
+            new = Path(make_url(url).database)
+            if file.name in empty_stores:
+                new.write_bytes(empty_stores[file.name])
+            else:
+                create_schema(url)
+                empty_stores[file.name] = new.read_bytes()
+
+        return create_once(file, copy_schema if file.parent.name == "servetune-home" else create_schema)
+
+    return create
+
+
 @pytest.fixture
-def servetune(tmp_path, monkeypatch, capfd):
+def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy):
     """Runs the command line in an empty folder."""
+    for module in ("tracking", "stores.database"):
+        monkeypatch.setattr(f"servetune.tuner.{module}.create_once", create_or_copy)
+    if not request.config.getoption("--gpu"):
+        monkeypatch.setattr("servetune.tuner.worker.process.subprocess", forked_workers.SUBPROCESS)
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
 
