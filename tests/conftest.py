@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from filelock import FileLock
 
 # Before torch is imported. Processes whose threads compete for cores slow each other a hundredfold.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -61,7 +62,12 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def heads(checkpoints, tmp_path_factory):
-    """Folders of a GQA and an MHA head that were trained for the tiny llama."""
+    """Folders of a GQA and an MHA head that were trained for the tiny llama. xdist's workers share them."""
     from tiny_heads import train_tiny_heads
 
-    return train_tiny_heads(checkpoints("llama"), tmp_path_factory.mktemp("heads"))
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained-heads"
+    with FileLock(f"{shared}.lock"):
+        if not shared.exists():
+            train_tiny_heads(checkpoints("llama"), tmp_path_factory.mktemp("heads")).rename(shared)
+    return shared
