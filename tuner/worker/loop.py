@@ -1,6 +1,7 @@
 """The worker's end: answers calls on a host object until the tuner goes away."""
 
 import os
+import select
 import signal
 import sys
 import threading
@@ -42,6 +43,8 @@ def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
         except WorkerFault as fault:  # of a role that this worker started
             connection.send(("error", str(fault)))
         except Exception as error:
+            if select.select([sys.stdin], [], [], 0.1)[0]:  # the call failed because its caller died
+                return _die_with_the_tuner()
             traceback.print_exc()
             connection.send(("error", f"{type(error).__name__}: {error}"))
 
