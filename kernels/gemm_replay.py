@@ -16,7 +16,7 @@ from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.kernels.gemm_trial import checked_error, random_matrix
 from servetune.kernels.launch import describe_gpu
 from servetune.kernels.mxfp8 import Mxfp8
-from servetune.kernels.timing import capture, device_ms
+from servetune.kernels.timing import capture, copy_bytes_per_ms, device_ms
 
 _ROUNDS = 9
 
@@ -128,7 +128,4 @@ class GemmReplay:
 
     def _floor_ms(self) -> float:
         """Modelled: the weights' bytes at the bandwidth of a large copy."""
-        source = torch.randn(1 << 28, device=self._device)
-        target = torch.empty_like(source)
-        bytes_per_ms = 2 * source.nbytes / device_ms(lambda: target.copy_(source), 9)
-        return sum(weight.quantized.nbytes for weight in self._weights) / bytes_per_ms
+        return sum(weight.quantized.nbytes for weight in self._weights) / copy_bytes_per_ms(self._device)

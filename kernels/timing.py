@@ -45,3 +45,10 @@ def device_ms(work: Callable[[], object], repeats: int) -> float:
     if not (math.isfinite(median) and median > 0):
         raise RuntimeError(f"the device reported a time of {median} ms")
     return median
+
+
+def copy_bytes_per_ms(device: torch.device) -> float:
+    """Of a copy that is far larger than the L2 cache, reads and writes together."""
+    source = torch.randn(1 << 28, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_ms(lambda: target.copy_(source), 9)
