@@ -22,8 +22,28 @@ draft:
 arm:
   name: aggregated
 
+backend:
+  name: auto
+  url: null
+  metrics_url: null
+  model: null
+  version: null
+  command: null
+  flags: null
+  start_timeout_s: 1800
+  timeout_s: 300
+  blocks: 8
+
+parallel:
+  tp: 1
+  ep: 1
+  attention_dp: false
+
 context:
   gpu: 0
+  tp: auto
+  ep: auto
+  attention_dp: auto
   max_batch: 8
   prefill_chunk: 2048
   page_size: 16
@@ -52,6 +72,7 @@ gemm:
 workload:
   name: auto
   path: null
+  replay: auto
   requests: auto
   concurrency: auto
   rate: null
@@ -63,7 +84,7 @@ workload:
   top_p: 1.0
   ignore_eos: false
   chat_template: true
-  warm_up: 2
+  warm_up: auto
 
 goodput:
   ttft_ms: null
@@ -87,6 +108,7 @@ gates:
   max_memory_gb: null
   max_graph_memory_mb: null
   max_capture_s: null
+  max_failed_requests: 0
   reference: null
   record: null
   tolerance: 0.01
@@ -98,7 +120,7 @@ search:
   trials: auto
   max_graphs: 8
   banned_sizes: []
-  paddings: [true, false]
+  paddings: auto
   draft_lengths: [2, 3, 4, 5]
   max_batches: auto
   prefill_chunks: auto
@@ -126,6 +148,15 @@ compare:
   key: null
   values: []
   repeats: 5
+
+export:
+  from: null
+  target: null
+  version: null
+  config: best
+
+report:
+  from: null
 
 diagnose:
   other_head: null

@@ -4,6 +4,7 @@ defaults:
   - model: null
   - draft: null
   - arm: null
+  - backend: null
   - workload: null
   - experiment: null
   - override /hydra/hydra_logging: none

@@ -15,4 +15,4 @@ def new_table(*headers: str) -> Table:
 
 
 def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{3 if value < 10 else 1}f}"
+    return "-" if value is None else f"{value:,.{0 if isinstance(value, int) else 3 if value < 10 else 1}f}"

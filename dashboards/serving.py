@@ -24,6 +24,7 @@ METRICS = {
     "choice_accuracy": "multiple-choice accuracy",
     "logit_agreement": "top-1 logit agreement",
     "logit_kl": "logit KL, nats",
+    "failed_requests": "failed requests",
     "memory_gb": "memory in use, GB",
 }
 
@@ -38,29 +39,38 @@ def heading(result: Result) -> Iterator[RenderableType]:
         result["environment"],
         *(result["config"][k] for k in ("model", "workload")),
     )
+    backend, config = environment["backend"], result["config"]
     precision = "MXFP8" if model["quantization"] == "mxfp8" else model["dtype"]
-    yield Text(f"{model['path']} ({precision}, {environment['weights']} weights)", "bold")
-    draft = result["config"]["draft"]
-    head = (
-        "no draft"
-        if draft["name"] == "none"
-        else f"draft {draft['path'] or draft['name']} ({draft['kv']} KV)"
-    )
-    yield f"{result['config']['arm']['name']}; {head}; {result['config']['kv']['dtype']} KV cache"
+    is_running = config["backend"]["url"]  # the config then says nothing of how it serves
+    facts = "" if is_running else f" ({precision}, {environment['weights']} weights)"
+    yield Text(f"{model['path']}{facts}", "bold")
+    if backend != "builtin":
+        shortlist = ", from the built-in runtime's shortlist" * ("shortlist" in environment)
+        yield f"Served by {backend} {environment['versions'].get(backend, '(release unknown)')}{shortlist}"
+    if not is_running:
+        draft = config["draft"]
+        place = f" ({draft['kv']} KV)" * (backend == "builtin")
+        head = "no draft" if draft["name"] == "none" else f"draft {draft['path'] or draft['name']}{place}"
+        yield f"{config['arm']['name']}; {head}; {config['kv']['dtype']} KV cache"
     yield (
-        f"{environment['device']}; {workload['name']}, {workload['requests']} requests of up to "
-        f"{workload['max_tokens']} tokens, {_arrivals(workload)}"
+        f"{environment['device']}; {workload['path'] or workload['name']}, {workload['requests']} requests "
+        f"of up to {workload['max_tokens']} tokens, {_arrivals(workload)}"
     )
 
 
 def _arrivals(workload: Result) -> str:
-    if workload["rate"] is None:
+    rate = workload["rate"]
+    if workload["replay"]:
+        return "arriving as in the file" + (f", scaled to {rate:g} a second" if rate else "")
+    if rate is None:
         return f"{workload['concurrency']} at a time"
     kind = "Poisson" if workload["burstiness"] == 1 else f"burstiness {workload['burstiness']:g}"
-    return f"arriving at {workload['rate']:g} a second ({kind})"
+    return f"arriving at {rate:g} a second ({kind})"
 
 
 def what_ran(result: Result) -> Iterator[RenderableType]:
+    if "steps" not in result:  # a server
+        return
     steps, gemm = result["steps"], result["gemm"]
     decode, replays = (sum(steps[key].values()) for key in ("decode_by_batch", "replays_by_size"))
     yield (
@@ -117,7 +127,8 @@ def acceptance_table(result: Result) -> Iterator[RenderableType]:
             interval = " to ".join(map(figure, part["length_interval"] or [None]))
             table.add_row(name, figure(part["length"]), interval, str(part["rounds"]))
     yield table
-    yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in acceptance['by_position'])}."
+    if shares := acceptance["by_position"]:
+        yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in shares)}."
 
 
 def gates_table(result: Result) -> Iterator[RenderableType]:

@@ -28,14 +28,19 @@ def summary(result: Result) -> Group:
     fault = environment.get("fault")
     return Group(
         "",
-        *_BODIES[result["command"]](result),
+        *body(result),
         *([Text(f"Injected fault: {fault}.", "bold red")] if fault else []),
         *filter(None, [environment.get("caveat")]),
         "",
         f"Files:   {config['out']}",
+        f"Report:  {config['out']}/report.html",
         *([f"Run it:  {_rerun_command(config)}"] if has_best else []),
         f"Browse:  {config['tracking']['uri'] or shlex.join(['servetune', 'ui', 'home=' + config['home']])}",
     )
+
+
+def body(result: Result) -> Iterator[RenderableType]:
+    return _BODIES[result["command"]](result)
 
 
 def _rerun_command(config: Result) -> str:
@@ -47,7 +52,8 @@ def _measure(result: Result) -> Iterator[RenderableType]:
     yield metrics_table(result)
     yield from acceptance_table(result)
     yield from gates_table(result)
-    yield f"Graphs: {graph_list(result['config']['graphs'])}."
+    if not result["config"]["backend"]["url"]:
+        yield f"Graphs: {graph_list(result['config']['graphs'])}."
     yield from what_ran(result)
 
 
@@ -62,6 +68,8 @@ def _diagnose(result: Result) -> Iterator[RenderableType]:
             variable, Text(" ".join(tried["overrides"])), *lengths, outcome if result["dropped"] else "none"
         )
     yield table
+    for variable, reason in result["untested"].items():
+        yield f"Not tested: {variable}, since {reason}."
     if not result["dropped"]:
         yield Text("No drop: the config accepts as many drafts as its control does.", "bold green")
     elif not result["cause"]:
@@ -100,7 +108,7 @@ def _compare(result: Result) -> Iterator[RenderableType]:
                 shown = (
                     [f"{change['mean']:+.1%}", f"{change['low']:+.1%} to {change['high']:+.1%}"]
                     if change
-                    else []
+                    else ["", ""]
                 )
                 table.add_row(label, *(figure(s["metrics"].get(key)) for s in (first, side)), *shown)
         yield table
@@ -114,13 +122,15 @@ def _compare(result: Result) -> Iterator[RenderableType]:
             if gain["high"] < 0
             else "not shown to be faster or slower"
         )
+        if any(s["metrics"].get("failed_requests") for s in (first, side)):
+            pace = f"{pace}, but requests failed"
         repeats = len(side["repeats"])
         yield Text(
             f"Against {first['name']}, {side['name']} is {pace} ({repeats} interleaved repeats).", "bold"
         )
     yield from gates_table(result)
     for side in result["sides"]:
-        if (gemm := side["gemm"])["in_graphs"] != "none":
+        if (gemm := side.get("gemm")) and gemm["in_graphs"] != "none":
             yield Text(f"{side['name']}: {' '.join(gemm_use(gemm))}")
 
 

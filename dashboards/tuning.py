@@ -18,7 +18,7 @@ def tune(result: Result) -> Iterator[RenderableType]:
     if result["pareto"]:
         yield _front(result["pareto"])
     yield from _contest(result) if result["confirmation"] else [metrics_table(result)]
-    yield _verdict(result)
+    yield verdict_text(result)
     if result["binding"]:
         yield from _binding(result["binding"])
     if suspects := result["graphs"]["suspect_sizes"]:
@@ -26,7 +26,7 @@ def tune(result: Result) -> Iterator[RenderableType]:
     yield from what_ran(result)
 
 
-def _verdict(result: Result) -> Text:
+def verdict_text(result: Result) -> Text:
     confirmation = result["confirmation"]
     if result["interrupted"]:
         kept = "best.yaml holds the best trial so far, and no gain is confirmed"
@@ -53,7 +53,8 @@ def _contest(result: Result) -> Iterator[RenderableType]:
         before, after = default["metrics"][key], tuned["metrics"][key]
         change = f"{after / before - 1:+.1%}" if before and after else "-"
         table.add_row(METRICS[key], figure(before), figure(after), change)
-    table.add_row("shapes with tuned tiles", str(default["tuned_shapes"]), str(tuned["tuned_shapes"]), "")
+    if default["tuned_shapes"] or tuned["tuned_shapes"]:
+        table.add_row("shapes with tuned tiles", str(default["tuned_shapes"]), str(tuned["tuned_shapes"]), "")
     yield table
     for label, side in (("Default:", default), ("Tuned:  ", tuned)):
         knobs = "".join(f"; {name} {side[key]}" for key, name in _KNOBS.items())

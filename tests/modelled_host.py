@@ -95,6 +95,9 @@ class Host:
         sizes = trial.config.graphs.batch_sizes
         return {size: SizeCost(step_ms(size, ()) + tiles, 10**6, size * 10**6, 0.1) for size in sizes}
 
+    def copy_bandwidth(self):
+        return 2500.0
+
     def compile_tiles(self, tiles):
         assert not any(objection(tile, shape, "bf16", H100) for shape, tile in tiles)
 

@@ -1,18 +1,19 @@
 """Acceptance from pooled counts: rate = accepted / drafted, and length = 1 + accepted / rounds.
 
 Rounds within a conversation are not independent, so every interval treats the conversation as its unit.
+Where a server counts whole blocks of conversations, the block is the unit.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import stats
 
 from servetune.runtime.request import EAGER, Round
-from servetune.tuner.trial import Measurement, RequestRecord
+from servetune.tuner.trial import Measurement, RequestRecord, Tally
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,51 @@ def ratio_influence(numerators: np.ndarray, denominators: np.ndarray) -> np.ndar
     return numerators / numerators.mean() - denominators / denominators.mean()
 
 
-def tokens_and_rounds(
-    requests: Iterable[RequestRecord], keep: Callable[[Round], bool] = lambda _: True
-) -> tuple[np.ndarray, np.ndarray]:
-    """By conversation, in the order of their first requests."""
-    produced: dict[int, list[int]] = defaultdict(list)
-    for request in requests:
-        produced[request.conversation] += [1 + r.accepted for r in request.rounds if keep(r)]
-    return np.array(list(map(sum, produced.values()))), np.array(list(map(len, produced.values())))
+class Counted(Protocol):
+    @property
+    def conversation(self) -> int: ...
+    @property
+    def rounds(self) -> Sequence[Round]: ...
+    @property
+    def tally(self) -> Tally | None: ...
+
+
+def _tokens_and_rounds(request: Counted, keep: Callable[[Round], bool] | None = None) -> tuple[int, int]:
+    if request.tally and not keep:
+        return request.tally.rounds + request.tally.accepted, request.tally.rounds
+    kept = list(filter(keep, request.rounds))
+    return sum(1 + r.accepted for r in kept), len(kept)
+
+
+def paired_units(ours: Sequence[Counted], theirs: Sequence[Counted]) -> dict[int, np.ndarray]:
+    """Our tokens and rounds, then theirs, in the smallest units that both runs have counted."""
+    conversations = sorted({request.conversation for request in ours})
+    joined: set[int] = set()  # to the conversation before
+    uncounted: set[int] = set()
+    for side in (ours, theirs):
+        if spans := [range(r.conversation, r.conversation + r.tally.conversations) for r in side if r.tally]:
+            joined.update(*(span[1:] for span in spans))
+            uncounted |= set(conversations).difference(*spans)
+    unit_of: dict[int, int] = {}
+    for conversation in conversations:
+        unit_of[conversation] = unit_of[conversation - 1] if conversation in joined else conversation
+    units = {unit: [0, 0, 0, 0] for unit in unit_of.values()}
+    for offset, side in ((0, ours), (2, theirs)):
+        for request in side:
+            for column, count in enumerate(_tokens_and_rounds(request), offset):
+                units[unit_of[request.conversation]][column] += count
+    left_out = {unit_of[conversation] for conversation in uncounted}
+    return {unit: np.array(counts, float) for unit, counts in units.items() if unit not in left_out}
 
 
 def pooled(
-    requests: Iterable[RequestRecord], draft_length: int, keep: Callable[[Round], bool] = lambda _: True
+    requests: Iterable[RequestRecord], draft_length: int, keep: Callable[[Round], bool] | None = None
 ) -> Acceptance | None:
-    """None if no round is kept."""
-    tokens, rounds = tokens_and_rounds(requests, keep)
+    """None if no round is kept. A server's counts cannot be filtered, so with `keep` they give None."""
+    counts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for request in requests:
+        counts[request.conversation].append(_tokens_and_rounds(request, keep))
+    tokens, rounds = (np.array([sum(pair[i] for pair in unit) for unit in counts.values()]) for i in (0, 1))
     if not rounds.any():
         return None
     tokens, rounds = tokens[rounds > 0], rounds[rounds > 0]
@@ -67,22 +98,35 @@ def breakdown(measurement: Measurement, concurrency: int) -> dict[str, Any]:
     requests, draft_length = measurement.requests, measurement.draft_length
     rounds = [r for request in requests for r in request.rounds]
 
-    def part(of: Sequence[RequestRecord] = requests, keep: Callable[[Round], bool] = lambda _: True) -> Any:
+    def part(of: Sequence[RequestRecord] = requests, keep: Callable[[Round], bool] | None = None) -> Any:
         found = pooled(of, draft_length, keep)
         return found and asdict(found)
 
     def at_size(size: int) -> Any:
         return part(keep=lambda r: r.graph_size == size)
 
-    by_time = sorted(requests, key=lambda request: request.sent_s)
+    in_blocks = any(request.tally and request.tally.conversations > 1 for request in requests)
+    by_time = [] if in_blocks else sorted(requests, key=lambda request: request.sent_s)
     return {
         "overall": part(),
-        "by_position": [
-            sum(r.accepted > i for r in rounds) / len(rounds) for i in range(draft_length) if rounds
-        ],
+        "by_position": _by_position(measurement),
         "by_graph_size": {size_name(size): at_size(size) for size in sorted({r.graph_size for r in rounds})},
         "first_round": part(by_time[:concurrency]),
         "steady_state": part(by_time[concurrency:]),
         "first_step": part(keep=lambda r: r.position == 1),
         "later_steps": part(keep=lambda r: r.position > 1),
     }
+
+
+def _by_position(measurement: Measurement) -> list[float]:
+    """The share of rounds that accept each draft. Empty if a server does not say."""
+    requests, positions = measurement.requests, range(measurement.draft_length)
+    tallies = [request.tally for request in requests if request.tally]
+    accepted = [r.accepted for request in requests for r in request.rounds]
+    rounds = len(accepted) + sum(tally.rounds for tally in tallies)
+    if not rounds or any(tally.accepted and not tally.by_position for tally in tallies):
+        return []
+    return [
+        (sum(count > i for count in accepted) + sum(sum(t.by_position[i : i + 1]) for t in tallies)) / rounds
+        for i in positions
+    ]

@@ -12,7 +12,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from servetune.runtime.errors import BadInput
-from servetune.tuner.prompt_files import json_lines, read_text
+from servetune.tuner.traffic.rows import json_rows
+from servetune.tuner.user_files import reading
 
 _KEY = "probes.multiple_choice"
 _JSON_FORM = 'Write {"question": "...", "choices": ["...", "..."], "answer": 0 or "A"} on each line.'
@@ -44,11 +45,14 @@ class ChoiceQuestion:
 
 def read_choice_questions(path: Path) -> list[ChoiceQuestion]:
     """MMLU's own CSV layout, with or without a header, or the JSON Lines of its hub copy."""
-    text = read_text(path, _KEY)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        questions = list(_csv_questions(text, path))
-    else:
-        questions = [_json_question(row, origin) for origin, row in json_lines(text, path, _JSON_FORM)]
+    with reading(path, _KEY):
+        if path.suffix.lower() in (".csv", ".tsv"):
+            questions = list(_csv_questions(path.read_text(encoding="utf-8-sig"), path))
+        else:
+            questions = [
+                _json_question(dict(zip(names, cells, strict=True)), f"{path}, line {number}")
+                for number, names, cells in json_rows(path, _JSON_FORM)
+            ]
     if not questions:
         raise BadInput(f"{_KEY}: {path} holds no question. Add some, or set the key to null.")
     return questions
@@ -78,7 +82,8 @@ def _csv_questions(text: str, path: Path) -> Iterator[ChoiceQuestion]:
     columns = None
     if "ANSWER" in header:
         names = ["QUESTION", *takewhile(header.__contains__, ascii_uppercase), "ANSWER"]
-        if "QUESTION" not in header or len(names) < 4:
+        skips_a_letter = any(len(name) == 1 and name in ascii_uppercase for name in set(header) - set(names))
+        if "QUESTION" not in header or len(names) < 4 or skips_a_letter:
             raise BadInput(f"{rows[0][0]} must name the columns question, A, B and so on, and answer.")
         columns, rows = [header.index(name) for name in names], rows[1:]
     width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)

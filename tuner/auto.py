@@ -5,13 +5,23 @@ import os
 import secrets
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_args
 
 from servetune.runtime.errors import BadInput
-from servetune.tuner.config import MAX_BATCH, Config, GemmConfig
-from servetune.tuner.prompt_files import read_prompts
+from servetune.tuner.combinations import check_combinations
+from servetune.tuner.config import (
+    MAX_BATCH,
+    MAX_RANDOM_TOKENS,
+    MAX_REQUESTS,
+    Config,
+    GemmConfig,
+    WorkloadConfig,
+)
 from servetune.tuner.spaces.graphs import NAMED_LISTS, default_sizes
+from servetune.tuner.traffic.files import read_traffic
+from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.urls import URL_KEYS, check_url
 from servetune.tuner.validation import validate
 
@@ -75,7 +85,10 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
     fill("model.dtype", _BY_DEVICE[device]["model.dtype"])
     quantization = get("model.quantization")
     has_goodput = isinstance(limits := get("goodput"), dict) and any(limits.values())
-    has_bundled_head = get("model.path") == BUNDLED_HEADS_TARGET and not get("model.random_weights")
+    is_running = bool(get("backend.url"))
+    fill("backend.name", "openai" if is_running else "builtin")
+    is_default_model = get("model.path") == BUNDLED_HEADS_TARGET
+    has_bundled_head = is_default_model and not (get("model.random_weights") or is_running)
     automatic = _BY_DEVICE[device] | {
         "device": device,
         "workload.name": unnamed,
@@ -83,16 +96,22 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
         "kv.dtype": get("model.dtype"),
         "probes.logit_requests": 0 if get("gates.min_logit_agreement") is None else 32,
         "model.quantization": "mxfp8" if stored_mxfp8 else "none",
-        "bench.shapes": "minimax_m3_tp1" if get("model.path") == BUNDLED_HEADS_TARGET else "model",
+        "bench.shapes": "minimax_m3_tp1" if is_default_model else "model",
         "bench.quantizations": ["none", "mxfp8"] if quantization == "auto" else [quantization],
-        "search.objective": "goodput" if has_goodput else "throughput",
+        "search.objective": "pareto" if is_running else "goodput" if has_goodput else "throughput",
+        "search.paddings": [True] if get("backend.name") == "vllm" else [True, False],
+        "backend.name": get("backend.name"),
+        "workload.replay": False,
+        "workload.warm_up": 2,
+        **{f"context.{name}": get(f"parallel.{name}") for name in ("tp", "ep", "attention_dp")},
         # These follow from other keys, so they are filled in once those are known to be good.
         **{key: [] for key in _DERIVED},
     }
+    if get("backend.name") != "builtin":  # each run takes a start of the server
+        automatic["search.confirm_repeats"] = 4
     if device == "cuda":
         automatic |= _ON_CUDA_BY_WORKLOAD.get(str(get("workload.name")), {})
-    whole_file = get("workload.name") == "file" and get("workload.requests") == "auto"
-    uncapped = get("workload.rate") is not None and get("workload.concurrency") == "auto"
+    unset = {name for name in WorkloadConfig.model_fields if get(f"workload.{name}") == "auto"}
     derived = {key: rule for key, rule in _DERIVED.items() if get(key) == "auto"}
     if isinstance(name := get("graphs.batch_sizes"), str) and name in NAMED_LISTS:
         derived["graphs.batch_sizes"] = lambda c: NAMED_LISTS[name](c.engine.max_batch, c.draft.tokens)
@@ -103,18 +122,59 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
         values["search"]["study"] = str(get("search.study"))
     config = validate(values, automatic)
 
-    _check_combinations(config)
-    if whole_file and config.workload.path:
-        values["workload"]["requests"] = len(read_prompts(config.workload.path))
-    if uncapped:
-        values["workload"]["concurrency"] = values["workload"]["requests"]
+    check_combinations(config)
+    values["workload"] |= _fitted_workload(config, unset)
     if backend := os.environ.get(BACKEND_VARIABLE):
         choices = get_args(GemmConfig.model_fields["backend"].annotation)
         if backend not in choices:
             raise BadInput(f"{BACKEND_VARIABLE}: {backend!r} is not valid. Use one of {', '.join(choices)}.")
         values["gemm"]["backend"] = backend
-    config = validate(values)
+    check_combinations(config := validate(values))
     return config.changed({key: rule(config) for key, rule in derived.items()})
+
+
+def _fitted_workload(config: Config, unset: set[str]) -> dict[str, Any]:
+    """The keys in `unset` that follow from the file, or from how requests arrive."""
+    workload = config.workload
+    if workload.path:
+        workload = _fitted_to_file(workload, workload.path, unset)
+    elif workload.replay:
+        raise BadInput("workload.replay needs a file with arrival times. Add workload.path, or use false.")
+    fitted = workload.model_dump()
+    if "concurrency" in unset and not workload.is_closed_loop:
+        fitted["concurrency"] = workload.requests
+    # Other engines compile kernels, and cuBLAS loads them, when a batch of some size first comes.
+    if "warm_up" in unset and (config.backend.is_external or config.device == "cuda"):
+        fitted["warm_up"] = max(min(fitted["concurrency"], config.engine.max_batch), 2)
+    return fitted
+
+
+def _fitted_to_file(workload: WorkloadConfig, path: Path, unset: set[str]) -> WorkloadConfig:
+    """By default every request is sent, at its time and at its whole length."""
+    file = read_traffic(path, with_times=workload.replay or "replay" in unset)
+    if workload.replay and not file.is_timed:
+        raise BadInput(f"workload.replay: {path} has no arrival_s, arrival_ms or timestamp. Use false.")
+    prompts = file.prompts if "requests" in unset else file.prompts[: workload.requests]
+    if len(prompts) > MAX_REQUESTS:
+        raise BadInput(f"workload.requests: {path} holds {len(prompts):,}. Ask for {MAX_REQUESTS} at most.")
+    fitted = {
+        "replay": file.is_timed,
+        "requests": len(prompts),
+        "max_tokens": max(prompt.max_tokens or workload.max_tokens for prompt in prompts),
+        "prompt_tokens": max(map(_made_up_tokens, prompts)) or workload.prompt_tokens,
+    }
+    workload = workload.model_copy(update={name: fitted[name] for name in unset & fitted.keys()})
+    totals = accumulate(min(_made_up_tokens(prompt), workload.prompt_tokens) for prompt in prompts)
+    if most := next((count for count, total in enumerate(totals) if total > MAX_RANDOM_TOKENS), None):
+        raise BadInput(
+            f"workload.requests: {len(prompts):,} requests of {path} hold over {MAX_RANDOM_TOKENS:,} "
+            f"prompt tokens. Ask for at most {most}."
+        )
+    return workload
+
+
+def _made_up_tokens(prompt: Prompt) -> int:
+    return prompt.content if isinstance(prompt.content, int) else 0
 
 
 def _max_batches(config: Config) -> list[int]:
@@ -130,7 +190,7 @@ def _prefill_chunks(config: Config) -> list[int]:
 
 def _concurrencies(config: Config) -> list[int]:
     most = min(config.workload.concurrency, config.workload.requests, MAX_BATCH)
-    traces_a_front = config.search.objective == "pareto" and config.workload.rate is None
+    traces_a_front = config.search.objective == "pareto" and config.workload.is_closed_loop
     return [1 << power for power in range(most.bit_length())] if traces_a_front else []
 
 
@@ -140,34 +200,3 @@ _DERIVED: dict[str, Callable[[Config], list[int]]] = {
     "search.prefill_chunks": _prefill_chunks,
     "search.concurrencies": _concurrencies,
 }
-
-
-def _check_combinations(config: Config) -> None:
-    """A setting that could have no effect is an error, most of all a gate that could never fail."""
-    gates, has_draft = config.gates, config.draft.name != "none"
-    if (config.workload.name == "file") != (config.workload.path is not None):
-        raise BadInput("workload.path and workload=file go together. Set both, or neither.")
-    if (config.draft.name == "eagle3") != (config.draft.path is not None):
-        raise BadInput("draft.path and draft=eagle3 go together. Set both, or neither.")
-    search, cluster = config.search, config.cluster
-    if search.objective == "goodput" and not config.goodput.is_set:
-        raise BadInput(
-            "search.objective: goodput needs a limit. Set goodput.ttft_ms, .tpot_ms or .latency_ms."
-        )
-    if search.concurrencies and search.objective != "pareto":
-        raise BadInput("search.concurrencies needs search.objective=pareto. Add that, or use [].")
-    if config.workload.burstiness != 1 and config.workload.rate is None:
-        raise BadInput("workload.burstiness needs workload.rate. Add that, or use 1.")
-    if (cluster.workers or cluster.device) and not cluster.address:
-        raise BadInput("cluster.workers and cluster.device need cluster.address. Add that, or use null.")
-    needs = {
-        "min_acceptance_length": (has_draft, "a draft"),
-        "min_acceptance_rate": (has_draft, "a draft"),
-        "min_gsm8k_accuracy": (config.workload.name == "gsm8k", "workload=gsm8k"),
-        "min_choice_accuracy": (config.probes.multiple_choice, "a file at probes.multiple_choice"),
-        "min_logit_agreement": (config.probes.logit_requests, "probes.logit_requests above 0"),
-        "reference": (has_draft or config.workload.name == "gsm8k", "a draft or workload=gsm8k"),
-    }
-    for key, (present, what) in needs.items():
-        if getattr(gates, key) is not None and not present:
-            raise BadInput(f"gates.{key} needs {what}. Add that, or set the gate to null.")

@@ -19,6 +19,8 @@ _COMMANDS = {
     "measure": "Run one configuration; with -m, sweep over several",
     "compare": "Measure values of one variable in turns, and report the differences",
     "diagnose": "Find the variable behind a drop in acceptance",
+    "export": "Write a run's config for TensorRT-LLM, vLLM or SGLang, with its launch command",
+    "report": "Write the HTML report of a run or a sweep again",
     "train-draft": "Train an EAGLE3 head for a target",
     "export-draft": "Write a bundled head as a full checkpoint",
     "kv-size": "KV bytes per token on each rank, by head count",
@@ -44,6 +46,8 @@ examples:
   servetune compare compare.key=draft compare.values=[mha,gqa]
   servetune diagnose experiment=collapse
   servetune measure --config-dir RUN_FOLDER --config-name best
+  servetune measure backend=vllm backend.url=http://HOST:8000 model.path=MODEL
+  servetune export export.from=RUN_FOLDER export.target=vllm export.version=0.35.0
   servetune ui
 
 flags:

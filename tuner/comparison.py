@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from servetune.tuner.acceptance import ratio_influence, tokens_and_rounds
+from servetune.tuner.acceptance import paired_units, ratio_influence
 from servetune.tuner.config import Config, flatten
 from servetune.tuner.gain import Gain, gain_with_interval, paired_gain
 from servetune.tuner.metrics import derive
@@ -36,12 +36,13 @@ def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -
 
 def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
     """Paired by conversation. Greedy repeats accept the same drafts, so their spread would say nothing."""
-    sides = [tokens_and_rounds(r for run in side for r in run.requests) for side in (first, other)]
-    if not all(rounds.any() and len(rounds) > 1 for _, rounds in sides):
+    units = paired_units(*([r for run in side for r in run.requests] for side in (first, other)))
+    sides = np.array(list(units.values())).reshape(-1, 2, 2).transpose(1, 2, 0)
+    if len(units) < 2 or not all(rounds.any() for _, rounds in sides):
         return {}
     lengths = [side[0].draft_length for side in (first, other)]
     ratios = {
-        "acceptance_length": sides,
+        "acceptance_length": list(map(tuple, sides)),
         "acceptance_rate": [
             (tokens - rounds, rounds * n) for (tokens, rounds), n in zip(sides, lengths, strict=True)
         ],

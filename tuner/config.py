@@ -1,5 +1,6 @@
 """The config as frozen, typed values. Each field's description is what its error message asks for."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -12,8 +13,12 @@ from servetune.tuner.urls import redacted
 MAX_BATCH = 1024
 MAX_DRAFT_LENGTH = 64
 MAX_REQUESTS = 1_000_000
+MAX_RANDOM_TOKENS = 100_000_000  # in all prompts that are made up
 # The sections of other commands, and of where things run and go.
-UNMEASURED = ("tracking", "cluster", "compare", "diagnose", "train", "kv_size", "ui", "bench")
+UNMEASURED = (
+    *("tracking", "cluster", "compare", "diagnose", "train"),
+    *("kv_size", "ui", "bench", "export", "report"),
+)
 
 
 def absolute(path: Path) -> Path:
@@ -22,6 +27,11 @@ def absolute(path: Path) -> Path:
 
 def _folder_or_hub_id(path: str) -> str:
     return str(folder) if (folder := absolute(Path(path))).is_dir() else path
+
+
+def _splittable(words: str) -> str:
+    shlex.split(words)
+    return words
 
 
 def _ascending(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -57,10 +67,30 @@ _Counts = Annotated[
 ]
 # The config holds a URL without its credentials, so nothing that stores a config can leak them.
 _Url = Annotated[str, AfterValidator(redacted)]
+_ServerUrl = Annotated[
+    str | None,
+    Field(
+        pattern=r"^https?://[^\s@?#/][^\s@?#]*$",
+        description="a URL such as http://HOST:8000, or null. A key goes in the variable SERVETUNE_API_KEY",
+    ),
+]
+_Version = Annotated[
+    str | None,
+    Field(
+        pattern=r"^\d+\.\d+[\w.+]*$",
+        description="a release such as '0.30.0' (in a file, with the quotes), or null",
+    ),
+]
+_Words = Annotated[
+    Annotated[str, AfterValidator(_splittable)] | None,
+    Field(description="words as a shell splits them, with every quote closed, or null"),
+]
+_Seconds = Annotated[float, _number("seconds above 0, up to 1e6", gt=0, le=1e6)]
+_Ranks = Annotated[int, _whole(1, 1024)]
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
 
 class ModelConfig(Frozen):
@@ -89,7 +119,13 @@ class ArmConfig(Frozen):
     name: Literal["aggregated", "disaggregated"]
 
 
-class ContextConfig(Frozen):
+class ParallelConfig(Frozen):
+    tp: _Ranks
+    ep: _Ranks
+    attention_dp: Flag
+
+
+class ContextConfig(ParallelConfig):
     gpu: int = _whole(0, 63)
     max_batch: int = _whole(1, MAX_BATCH)
     prefill_chunk: int = _whole(1, 1 << 16)
@@ -132,7 +168,8 @@ class GemmConfig(Frozen):
 
 class WorkloadConfig(Frozen):
     name: Literal["gsm8k", "mt_bench", "synthetic", "file"]
-    path: AbsolutePath | None = Field(description="the path of a JSON Lines file")
+    path: AbsolutePath | None = Field(description="the path of a JSON Lines, JSON, CSV or Parquet file")
+    replay: Flag
     requests: int = _whole(1, MAX_REQUESTS)
     concurrency: int = _whole(1, MAX_REQUESTS)
     rate: float | None = _number("requests a second, from 0.001 up, or null", ge=1e-3)
@@ -147,6 +184,27 @@ class WorkloadConfig(Frozen):
     ignore_eos: Flag
     chat_template: Flag
     warm_up: int = _whole(0, MAX_REQUESTS)
+
+    @property
+    def is_closed_loop(self) -> bool:
+        return self.rate is None and not self.replay
+
+
+class BackendConfig(Frozen):
+    name: Literal["builtin", "vllm", "sglang", "trtllm", "openai"]
+    url: _ServerUrl
+    metrics_url: _ServerUrl
+    model: _Name | None = Field(description="the name that the server gives its model, or null")
+    version: _Version
+    command: _Words
+    flags: _Words
+    start_timeout_s: _Seconds
+    timeout_s: _Seconds
+    blocks: int = _whole(1, 1000)
+
+    @property
+    def is_external(self) -> bool:
+        return self.name != "builtin"
 
 
 class GoodputConfig(Frozen):
@@ -177,6 +235,7 @@ class GatesConfig(Frozen):
     max_memory_gb: _Limit
     max_graph_memory_mb: _Limit
     max_capture_s: _Limit
+    max_failed_requests: int = _whole(0, 2 * MAX_REQUESTS)
     reference: AbsolutePath | None = Field(description="a finished run's folder, or null")
     record: AbsolutePath | None = Field(description="the path of a folder, or null")
     tolerance: float = _number("a number from 0 to 0.5", ge=0, le=0.5)
@@ -233,7 +292,7 @@ class DiagnoseConfig(Frozen):
 
 class TrainConfig(Frozen):
     kv_heads: BatchSizes
-    prompts: AbsolutePath | None = Field(description="the path of a JSON Lines file, or null")
+    prompts: AbsolutePath | None = Field(description="the path of a file of prompts, or null")
     max_prompts: int | None = _whole(1, MAX_REQUESTS)
     samples: int = _whole(1, 1000)
     temperature: float = _number("a number from 1e-6 up", ge=1e-6)
@@ -254,7 +313,18 @@ class KVSizeConfig(Frozen):
 
 
 class WorkerConfig(Frozen):
-    timeout_s: float = _number("seconds above 0, up to 1e6", gt=0, le=1e6)
+    timeout_s: _Seconds
+
+
+class ExportConfig(Frozen):
+    source: AbsolutePath | None = Field(alias="from", description="a finished run's folder")
+    target: Literal["trtllm", "vllm", "sglang"] | None = Field(description="one of trtllm, vllm, sglang")
+    version: _Version
+    config: str = Field(pattern=r"^(best|pareto-\d+)$", description="best, or a point such as pareto-2")
+
+
+class ReportConfig(Frozen):
+    source: AbsolutePath | None = Field(alias="from", description="the folder of a finished run or sweep")
 
 
 class UiConfig(Frozen):
@@ -303,6 +373,8 @@ class Config(Frozen):
     model: ModelConfig
     draft: DraftConfig
     arm: ArmConfig
+    backend: BackendConfig
+    parallel: ParallelConfig
     context: ContextConfig
     engine: EngineConfig
     kv: KVConfig
@@ -322,6 +394,8 @@ class Config(Frozen):
     worker: WorkerConfig
     ui: UiConfig
     bench: BenchConfig
+    export: ExportConfig
+    report: ReportConfig
 
     @property
     def kernel_cache(self) -> Path:
@@ -344,8 +418,8 @@ class Config(Frozen):
         """A copy with other values for keys such as "draft.length"."""
         values = self.plain()
         for key, value in changes.items():
-            section, name = key.split(".")
-            values[section][name] = value
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values)[name] = value
         return Config.model_validate(values)
 
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 from scipy import stats
 
-from servetune.tuner.acceptance import ratio_influence, size_name
+from servetune.tuner.acceptance import paired_units, ratio_influence, size_name
 from servetune.tuner.config import GatesConfig
 from servetune.tuner.metrics import Metrics
 from servetune.tuner.reference import Counts
@@ -55,7 +55,9 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
     gates = []
     for key, limit in config:
         side, _, metric = key.partition("_")
-        if side in ("min", "max") and limit is not None:
+        # Only a server can fail a request and go on.
+        applies = metric in metrics or key != "max_failed_requests"
+        if side in ("min", "max") and limit is not None and applies:
             value = metrics.get(metric)
             passed = value is not None and (value >= limit if side == "min" else value <= limit)
             gates.append(Gate(key, passed, value, limit))
@@ -69,9 +71,7 @@ def is_fixed(gate: Gate) -> bool:
 def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence[Counts]) -> list[Gate]:
     """They share `alpha`: half for overall acceptance, a quarter for all sizes, a quarter for accuracy."""
     pairs = list(zip(run, reference, strict=True))
-    overall: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for ours, theirs in pairs:
-        overall[ours.conversation] += [*_tokens_and_rounds(ours), *_tokens_and_rounds(theirs)]
+    overall = paired_units(run, reference)
     by_size = {size: tally for size, tally in sorted(_tallies_by_size(pairs).items()) if _is_enough(tally)}
     gates = [_length_test(overall, config.tolerance, config.alpha / 2, None)] if _is_enough(overall) else []
     gates += [
@@ -80,10 +80,6 @@ def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence
     if all(ours.correct is not None and theirs.correct is not None for ours, theirs in pairs):
         gates.append(_accuracy_test(pairs, config.alpha / 4))
     return gates
-
-
-def _tokens_and_rounds(counts: Counts) -> tuple[int, int]:
-    return sum(1 + r.accepted for r in counts.rounds), len(counts.rounds)
 
 
 def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _Tally]:

@@ -7,11 +7,11 @@ machinery one level down.
 import argparse
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from hydra import version
@@ -35,8 +35,14 @@ from servetune.tuner.config import absolute, flatten
 from servetune.tuner.console import say
 from servetune.tuner.exports.native import literal
 from servetune.tuner.overrides import as_typed, key_of, quote_paths, quoted
+from servetune.tuner.run_labels import SweepMember, sweep_member
 from servetune.tuner.urls import URL_KEYS, redacted, with_urls_redacted
 from servetune.tuner.validation import unknown_key
+
+if TYPE_CHECKING:
+    from servetune.tuner.sweeps import Sweep
+
+_UNTRACKED = ("export", "report", "export-draft", "kv-size", "ui", "sync")
 
 # Takes the command, and a function that gives the job's config. Returns the job's exit code.
 JobRunner = Callable[[str, Callable[[], dict[str, Any]]], int]
@@ -110,16 +116,42 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str], task: "_Task") -> list
     run_folder.check_unused(out, sweep=True, resuming=task.command == "tune")
     # Hydra composes the jobs only after it has written to `out`.
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
-    for (job,) in BasicSweeper.split_arguments(parsed, max_batch_size=1):
+    jobs = [
         hydra.compose_config(name, job, RunMode.RUN)
+        for (job,) in BasicSweeper.split_arguments(parsed, max_batch_size=1)
+    ]
+    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+    swept += [key for key in shared.hydra.sweeper.get("params") or () if key not in map(key_of, overrides)]
     layout = [f"hydra.sweep.dir={quoted(literal(str(out)))}", "hydra.mode=MULTIRUN"]
     # The Ray launcher would set a size, which Ray refuses when it joins a cluster.
     ray_options = OmegaConf.select(shared, "hydra.launcher.ray.init")
     if ray_options is not None and "object_store_memory" not in ray_options:
         layout.append("+hydra.launcher.ray.init.object_store_memory=null")
-    batches = hydra.multirun(name, task, [*overrides, *layout])
+    with _parent(task.command, jobs, out, swept) as sweep:
+        task = replace(task, parent=sweep.tracked.key if sweep else None, swept=tuple(swept))
+        ended = [job for batch in hydra.multirun(name, task, [*overrides, *layout]) for job in batch]
+        if sweep:
+            sweep.conclude([(task.label(job.overrides), job.return_value) for job in ended])
     say(f"The sweep's jobs are in {out}")
-    return [job.return_value for batch in batches for job in batch]
+    if (out / "report.html").exists():
+        say(f"Its report is {out / 'report.html'}")
+    return [job.return_value for job in ended]
+
+
+def _parent(
+    command: str, jobs: list[DictConfig], out: Path, swept: list[str]
+) -> AbstractContextManager["Sweep | None"]:
+    """In the stores of the first job whose config is good. With no such job, nothing is stored."""
+    for job in jobs if command not in _UNTRACKED else ():
+        with suppress(BadInput, OmegaConfBaseException):
+            given: Any = OmegaConf.to_container(
+                OmegaConf.masked_copy(job, [str(k) for k in job if k != "hydra"]), resolve=True
+            )
+            config = auto.settle(given | {"out": str(out)})
+            from servetune.tuner.sweeps import open_sweep  # MLflow takes seconds to import
+
+            return open_sweep(command, config, given, swept)
+    return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -129,10 +161,19 @@ class _Task:
     command: str
     run_job: JobRunner
     folder: Path  # where the command was typed: Ray starts a job elsewhere
+    parent: str | None = None  # the key of its sweep's run
+    swept: tuple[str, ...] = ()
 
     def __call__(self, composed: DictConfig) -> int:
-        with chdir(self.folder):
-            return self.run_job(self.command, lambda: self._values(composed))
+        token = sweep_member.set(SweepMember(self.parent, self.label(_typed_overrides())))
+        try:
+            with chdir(self.folder):
+                return self.run_job(self.command, lambda: self._values(composed))
+        finally:
+            sweep_member.reset(token)
+
+    def label(self, overrides: Iterable[str]) -> str:
+        return with_urls_redacted(" ".join(o for o in overrides if key_of(o) in self.swept))
 
     def _values(self, composed: DictConfig) -> dict[str, Any]:
         hydra = HydraConfig.get()
@@ -152,6 +193,11 @@ def _typed_overrides() -> list[str]:
     """The running job's. Reading them plainly would resolve `${oc.env:...}`, and so reveal what it hides."""
     overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
     return overrides
+
+
+def typed_keys() -> list[str]:
+    """The keys and groups on the running job's command line."""
+    return list(map(key_of, _typed_overrides()))
 
 
 def recompose(key: str, value: object, named_in: str) -> dict[str, Any]:

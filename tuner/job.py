@@ -6,27 +6,28 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
+from servetune.dashboards.report import report_files
 from servetune.kernels.gemm_tiles import Shape
 from servetune.tuner import run_folder
 from servetune.tuner.backends.base import Loaded, Progress
-from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.backends.pool import Pool
+from servetune.tuner.backends.pool import AnyBackend, Pool
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, say
 from servetune.tuner.contest import turns
 from servetune.tuner.metrics import Metrics, derive
+from servetune.tuner.run_labels import run_params
 from servetune.tuner.runs import TrackedRun
 from servetune.tuner.spaces.serving import Knobs
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.ledger import Ledger
 from servetune.tuner.stores.timings import Timings
 from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
+from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, Tiles, Trial
-from servetune.tuner.workloads import digest
 
 _MEASUREMENT = TypeAdapter(Measurement)
 
@@ -40,10 +41,10 @@ def succeeded(outcome: _Value | Failure, what: str) -> _Value:
 
 
 @dataclass
-class Job:
+class Job(Generic[AnyBackend]):
     command: str
     config: Config
-    pool: Pool
+    pool: Pool[AnyBackend]
     environment: Environment
     labels: dict[str, Any]  # the environment as it is reported
     loaded: Loaded
@@ -55,7 +56,7 @@ class Job:
     started: float = field(default_factory=time.monotonic)
 
     @property
-    def backend(self) -> BuiltinBackend:
+    def backend(self) -> AnyBackend:
         return self.pool.backends[0]
 
     @property
@@ -78,27 +79,35 @@ class Job:
             say(message, "yellow")
             self.notes.append(message)
 
+    def heed(self, measurement: Measurement) -> None:
+        """A server tells its version only once it runs."""
+        self.labels["versions"] |= measurement.environment.versions
+        for note in measurement.notes:
+            self.note(note)
+
     def run_trial(
         self,
         name: str,
         stage: str,
         trial: Trial,
         progress: Progress,
-        backend: BuiltinBackend | None = None,
+        backend: AnyBackend | None = None,
         give_up_after_s: float = math.inf,
         keep: Callable[[Measurement | Failure], object] = lambda _: None,
     ) -> Measurement | Failure:
         """Measures a trial as a child run. What `keep` stores is stored in one write with that run."""
 
-        def measure(on: BuiltinBackend) -> Measurement | Failure:
+        def measure(on: AnyBackend) -> Measurement | Failure:
             return on.measure(trial, progress, give_up_after_s)
 
         child = self.tracked.child(name, stage)
         outcome = measure(backend) if backend else self.pool.on_one(measure)
-        child.log(params=trial.config.of_a_trial() | {"tuned_shapes": len(trial.tiles)})
+        child.log(params=run_params(trial.config) | {"tuned_shapes": len(trial.tiles)})
         if isinstance(outcome, Failure):
             child.fail(outcome.reason, outcome.pruned)
         else:
+            self.heed(outcome)
+            child.tag("environment.backend", outcome.environment.backend)
             child.log(metrics=derive(outcome))
         with child.ending():
             keep(outcome)
@@ -132,7 +141,7 @@ class Job:
         stage: str,
         trial: Trial,
         progress: Progress,
-        backend: BuiltinBackend | None = None,
+        backend: AnyBackend | None = None,
     ) -> Measurement | Failure:
         return self.once(
             key, _MEASUREMENT, lambda keep: self.run_trial(name, stage, trial, progress, backend, keep=keep)
@@ -173,14 +182,17 @@ class Job:
             "command": self.command,
             "config": self.config.plain(),
             "environment": self.labels,
+            "stored_mxfp8": self.loaded.stored_mxfp8,
             "gates": [],
             "metrics": metrics,
             **sections,
             "notes": self.notes,
             "mlflow_run_id": self.tracked.id,
         }
-        file = run_folder.write_json(self.config.out / "result.json", result)
+        result = json.loads(json.dumps(result))
+        reports = run_folder.write_all(self.config.out, report_files(result, self.config.out))
+        file = run_folder.write_json(self.config.out / run_folder.RESULT_FILE, result)
         self.tracked.log(metrics=metrics)
-        for artifact in (*files, file):
+        for artifact in (*files, *reports, file):
             self.tracked.attach(artifact)
-        return json.loads(file.read_bytes())
+        return result

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from servetune.runtime.errors import BadInput
@@ -14,59 +13,50 @@ from servetune.tuner.backends.pool import Pool
 from servetune.tuner.config import Config
 from servetune.tuner.console import say
 from servetune.tuner.job import Job
+from servetune.tuner.run_labels import run_name, run_params, sweep_member
 from servetune.tuner.runs import Outbox, tracked_run
+from servetune.tuner.servers.launch import check_startable
 from servetune.tuner.stores.database import Database, store_file
 from servetune.tuner.stores.ledger import Ledger, check_resumable, open_ledger, study_conditions
 from servetune.tuner.tile_check import checked_tiles
 from servetune.tuner.tile_table import TileSource
 from servetune.tuner.tracking import TrackingServer
+from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Environment
 from servetune.tuner.worker.process import Worker
-from servetune.tuner.workloads import digest
 
 CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
 
+_SERVING = ("measure", "compare", "diagnose", "tune")
 _SEARCHING = ("tune", "bench gemm")  # the others have work for one worker only
-
-
-@contextmanager
-def warm_pool(
-    given: Mapping[str, Any], with_model: bool = True, command: str = ""
-) -> Iterator[tuple[Pool, Config, Environment]]:
-    """Workers on their devices, and the config as those and the model's checkpoint settle it."""
-    config = auto.settle(given)
-    _check_folders(config, command)
-    workers = (
-        _cluster(config, given, command in _SEARCHING) if config.cluster.address else _local(config, given)
-    )
-    with workers as (pool, environment):
-        stored_mxfp8 = with_model and all(pool.on_each(lambda backend: backend.open_model(config.model)))
-        yield pool, auto.settle(given, environment.device_type, stored_mxfp8), environment
 
 
 @contextmanager
 def open_job(
     command: str,
     given: Mapping[str, Any],
-    prepare: Callable[[BuiltinBackend, Config], Loaded],
+    prepare: Callable[[Any, Config], Loaded],
     with_model: bool = True,
 ) -> Iterator[Job]:
     """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
     early = auto.settle(given)
     tile_source, is_study = TileSource(early.gemm), command == "tune"
-    _check_folders(early, command)
+    run_folder.check_writable("home", early.home)
+    run_folder.check_unused(early.out, resuming=is_study)
     with ExitStack() as stack:
 
         def open_database() -> Database:
             return stack.enter_context(closing(Database(early.home, given["search"]["storage"])))
 
         database = open_database() if early.search.storage or store_file(early.home).exists() else None
-        pool, config, environment = stack.enter_context(warm_pool(given, with_model, command))
+        pool, environment = stack.enter_context(_backends(command, early, given))
+        stored_mxfp8 = with_model and all(pool.on_each(lambda backend: backend.open_model(early.model)))
+        config = auto.settle(given, environment.device_type, stored_mxfp8)
         conditions = study_conditions(config, environment)
         if is_study and database and config.search.study:
             check_resumable(database, config.search.study, conditions)
         pool.on_each(lambda backend: backend.lock_gpus(config))
-        if with_model:
+        if with_model and environment.backend == "builtin":
             say(f"Loading {config.model.path} on {environment.device}")
         loaded, *others = pool.on_each(lambda backend: prepare(backend, config))
         if any(other != loaded for other in others):
@@ -88,9 +78,14 @@ def open_job(
             tags["study"] = ledger.title
         config.out.mkdir(parents=True, exist_ok=True)
         server = TrackingServer(config.home, given["tracking"]["uri"], config.tracking.experiment)
-        name = f"{command} {Path(config.model.path).name}" if with_model else command
-        tracked = stack.enter_context(tracked_run(Outbox(database, server), name, tags, config.plain()))
+        member = sweep_member.get()
+        name, params = run_name(command, config, member), run_params(config, command)
+        box = Outbox(database, server)
+        tags["out"] = str(config.out)
+        tracked = stack.enter_context(tracked_run(box, name, tags, params, member and member.parent))
         job = Job(command, config, pool, environment, labels, loaded, database, tracked, ledger)
+        for note in loaded.notes:
+            job.note(note)
         job.given = checked_tiles(job, config, given_tiles, loaded)
         if config.gemm.backend != given["gemm"]["backend"]:
             job.note(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
@@ -99,9 +94,29 @@ def open_job(
         yield job
 
 
-def _check_folders(config: Config, command: str) -> None:
-    run_folder.check_writable("home", config.home)
-    run_folder.check_unused(config.out, resuming=command == "tune")
+def _backends(
+    command: str, config: Config, given: Mapping[str, Any]
+) -> AbstractContextManager[tuple[Pool, Environment]]:
+    """`tune` searches on our own runtime, even if an engine is to confirm what it finds."""
+    if config.backend.is_external:
+        if command not in _SERVING:
+            raise BadInput(f"backend: `{command}` runs on the built-in runtime only. Use backend=builtin.")
+        if not config.backend.url:
+            check_startable(config)
+        if config.backend.url or command != "tune":
+            return _external(config, given)
+    return _cluster(config, given, command in _SEARCHING) if config.cluster.address else _local(config, given)
+
+
+@contextmanager
+def _external(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[Pool, Environment]]:
+    from servetune.tuner.backends.external import ExternalBackend  # aiohttp takes a third of a second
+
+    backend = ExternalBackend(config, given["device"])
+    try:
+        yield Pool([backend]), backend.environment
+    finally:
+        backend.stop()
 
 
 @contextmanager
@@ -140,4 +155,4 @@ def _labelled(environment: Environment, config: Config, command: str) -> dict[st
     labels = {"timings": "measured", "weights": "random" if random_weights else "real"}
     if config.fault != "none":
         labels["fault"] = config.fault
-    return asdict(environment) | labels | ({} if environment.gpu else {"caveat": CPU_LABEL})
+    return asdict(environment) | labels | ({"caveat": CPU_LABEL} if environment.device_type == "cpu" else {})

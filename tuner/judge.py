@@ -1,6 +1,7 @@
 """Holds a job's measurements to its gates, and writes up the one that the job ends on."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -11,8 +12,7 @@ from servetune.dashboards.terminal import summary
 from servetune.runtime.errors import BadInput
 from servetune.tuner import auto, run_folder
 from servetune.tuner.acceptance import breakdown
-from servetune.tuner.backends.base import Loaded
-from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.backends.base import Backend, Loaded
 from servetune.tuner.config import Config, DraftConfig
 from servetune.tuner.console import results
 from servetune.tuner.gates import Gate, fixed_gates, junit_xml, paired_gates
@@ -44,7 +44,11 @@ class Judged:
     @property
     def unproven_sizes(self) -> set[int]:
         """Graphs that ran, and that either failed or ran too little to tell."""
-        return set(self.measurement.steps.replays_by_size) - self.proven_sizes
+        if steps := self.measurement.steps:
+            return set(steps.replays_by_size) - self.proven_sizes
+        # On a server, any graph that the clients can reach may have run.
+        sizes, clients = self.trial.config.graphs.batch_sizes, self.trial.config.workload.concurrency
+        return set(sizes[: bisect_left(sizes, clients) + 1])
 
     def enforce(self) -> None:
         if self.failed:
@@ -59,7 +63,7 @@ class Judge:
         self._controls: dict[DraftConfig, tuple[Counts, ...]] = {}
         self._measuring: set[DraftConfig] = set()
 
-    def control(self, config: Config, backend: BuiltinBackend | None = None) -> tuple[Counts, ...]:
+    def control(self, config: Config, backend: Backend | None = None) -> tuple[Counts, ...]:
         """The same head and draft length on the plainest path: one process, no graphs, KV of its own."""
         config = config.model_copy(update={"engine": self._job.config.engine})  # whichever trial asks first
         clients = max(self._job.config.workload.concurrency, config.engine.max_batch)
@@ -71,6 +75,7 @@ class Judge:
                 "draft.kv": "separate",
                 "workload.concurrency": clients,
                 "workload.rate": None,
+                "workload.replay": False,
                 "workload.warm_up": max(config.workload.warm_up, 1),
                 "probes.logit_requests": 0,
             }
@@ -96,11 +101,12 @@ class Judge:
         trial: Trial,
         measurement: Measurement,
         control: bool = False,
-        backend: BuiltinBackend | None = None,
+        backend: Backend | None = None,
     ) -> Judged:
         """With `control`, a job that has no reference measures one of its own."""
         gates = fixed_gates(trial.config.gates, derive(measurement))
         if self.reference:
+            self.reference.check_comparable({"draft.length": measurement.draft_length})
             gates += paired_gates(trial.config.gates, counts_of(measurement), self.reference.requests)
         elif control and measurement.draft_length:
             gates += paired_gates(
@@ -138,7 +144,7 @@ class Judge:
         serving = {
             "gates": [asdict(gate) for gate in judged.gates],
             "provisional": provisional,
-            **{name: asdict(getattr(measurement, name)) for name in ("steps", "gemm", "kv")},
+            **measurement.insides(),
         }
         if measurement.draft_length:
             serving["acceptance"] = breakdown(measurement, config.workload.concurrency)
@@ -158,7 +164,7 @@ def open_judged_job(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Jo
         if early.fault != "none":
             raise BadInput("gates.record: a run with a fault cannot be a reference. Use fault=none.")
 
-    def prepare(backend: BuiltinBackend, config: Config) -> Loaded:
+    def prepare(backend: Backend, config: Config) -> Loaded:
         loaded = backend.load(config)
         if reference:
             reference.check_comparable(conditions_of(config, loaded.prompts_digest))

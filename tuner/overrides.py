@@ -5,9 +5,12 @@ import re
 
 from servetune.tuner.urls import URL_KEYS
 
+_COMMAND_KEYS = ("backend.command", "backend.flags")
 _TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
+    *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
+    *("backend.model", "backend.version", *_COMMAND_KEYS),
     *("search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
 )
 
@@ -31,5 +34,5 @@ def quote_paths(override: str, sweeping: bool) -> str:
     head, _, value = override.partition("=")
     if key_of(override) not in _TEXT_KEYS or value[:1] in ("", "'", '"'):
         return override
-    paths = value.split(",") if sweeping and key_of(override) not in URL_KEYS else [value]
+    paths = value.split(",") if sweeping and key_of(override) not in (*URL_KEYS, *_COMMAND_KEYS) else [value]
     return f"{head}=" + ",".join(path if path == "null" else quoted(path) for path in paths)

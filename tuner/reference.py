@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from servetune.runtime.errors import BadInput
 from servetune.runtime.request import Round
 from servetune.tuner.config import Config, Frozen
-from servetune.tuner.prompt_files import read_text
-from servetune.tuner.trial import Measurement
+from servetune.tuner.traffic.workloads import digest
+from servetune.tuner.trial import Measurement, Tally
+from servetune.tuner.user_files import read_text
 from servetune.tuner.validation import first_problem
-from servetune.tuner.workloads import digest
 
 REFERENCE_FILE = "reference.json"
 
@@ -22,6 +22,7 @@ class Counts(Frozen):
     output: tuple[int, ...]
     rounds: tuple[Round, ...]
     correct: bool | None
+    tally: Tally | None = None
 
 
 def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
@@ -32,6 +33,7 @@ def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
             output=tuple(request.output_token_ids),
             rounds=request.rounds,
             correct=request.correct,
+            tally=request.tally,
         )
         for request in measurement.requests
     )
@@ -42,7 +44,8 @@ def conditions_of(config: Config, prompts_digest: str) -> dict[str, Any]:
     workload = config.workload
     sampled = {"workload.top_p": workload.top_p, "seed": config.seed} if workload.temperature else {}
     return {
-        "draft.length": config.draft.tokens,
+        # A running server shows its own only once it has been measured.
+        **({} if config.backend.url else {"draft.length": config.draft.tokens}),
         "workload.temperature": workload.temperature,
         **sampled,
         "workload.ignore_eos": workload.ignore_eos,
@@ -64,7 +67,7 @@ class Reference(Frozen):
     def of(cls, config: Config, prompts_digest: str, measurement: Measurement, passed: bool) -> "Reference":
         return cls(
             format=1,
-            conditions=conditions_of(config, prompts_digest),
+            conditions=conditions_of(config, prompts_digest) | {"draft.length": measurement.draft_length},
             made_with={
                 "model": config.model.path,
                 "quantization": config.model.quantization,
@@ -72,6 +75,7 @@ class Reference(Frozen):
                 "arm": config.arm.name,
                 "concurrency": str(config.workload.concurrency),
                 "graphs": str(config.graphs),
+                "backend": measurement.environment.backend,
                 "device": measurement.environment.device,
                 "dtype": config.model.dtype,
             },

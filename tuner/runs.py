@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import delete, func, insert, select, update
 
 from servetune.tuner.config import flatten
 from servetune.tuner.console import say
@@ -33,6 +33,8 @@ class Outbox:
 
     def __init__(self, database: Database, server: TrackingServer) -> None:
         self.database, self.server = database, server
+        # Both files of a home move with it, so one cannot name the other by its path.
+        self._destination = "home" if database.is_in_home and server.is_in_home else server.name
         self.owner = secrets.token_hex(16)
         self.met_an_outage = False
         self._retry_at = -math.inf
@@ -41,7 +43,7 @@ class Outbox:
         values = {"run": run.model_dump(mode="json"), "sent": False}
         with self.database.transaction():
             if not self.database.write(update(outbox).where(outbox.c.key == run.key).values(values)):
-                row = {"key": run.key, "owner": self.owner, "server": self.server.name}
+                row = {"key": run.key, "owner": self.owner, "server": self._destination}
                 self.database.write(insert(outbox).values(row | values))
                 self.server.expect(run.key)
 
@@ -53,15 +55,16 @@ class Outbox:
     def send_leftovers(self) -> None:
         """Those of commands that have ended. What such a command left running, it was killed in."""
         query = select(outbox.c.owner).where(
-            outbox.c.server == self.server.name, outbox.c.owner != self.owner
+            outbox.c.server == self._destination, outbox.c.owner != self.owner
         )
-        for (owner,) in self.database.read(query.distinct()):
+        # The oldest first, so that a sweep's run is there before its jobs' are.
+        for (owner,) in self.database.read(query.group_by(outbox.c.owner).order_by(func.min(outbox.c.id))):
             with self.database.lock(f"runs-{owner}") as has_ended:
                 if has_ended and not self._send_all_of(owner, killed=True):
                     return
 
     def waiting(self) -> int:
-        query = select(outbox.c.id).where(outbox.c.server == self.server.name, ~outbox.c.sent)
+        query = select(outbox.c.id).where(outbox.c.server == self._destination, ~outbox.c.sent)
         return len(self.database.read(query))
 
     def _send_all_of(self, owner: str, killed: bool = False) -> bool:
@@ -99,6 +102,10 @@ class TrackedRun:
             start_ms=_now_ms(),
         )
         self._ending: Any = "FINISHED"
+
+    @property
+    def key(self) -> str:
+        return self._run.key
 
     @property
     def id(self) -> str | None:
@@ -144,17 +151,17 @@ class TrackedRun:
         self._ending = "KILLED" if pruned else "FAILED"
 
     def attach(self, file: Path) -> None:
-        self._run.artifacts.append(file)
+        self._run.artifacts.append(self._box.server.within_home(file))
 
 
 @contextmanager
 def tracked_run(
-    box: Outbox, name: str, tags: Mapping[str, Any], params: Mapping[str, Any]
+    box: Outbox, name: str, tags: Mapping[str, Any], params: Mapping[str, Any], parent: str | None = None
 ) -> Iterator[TrackedRun]:
-    """A top-level run. Its children inherit its tags."""
+    """A command's own run. Its children inherit its tags."""
     with box.database.lock(f"runs-{box.owner}"):
         box.send_leftovers()
-        run = TrackedRun(box, name, _as_text(tags))
+        run = TrackedRun(box, name, _as_text(tags), parent)
         run.log(params)
         try:
             with run:

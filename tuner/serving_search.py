@@ -19,8 +19,8 @@ from servetune.tuner.spaces.serving import Knobs, ServingSpace, Traffic
 from servetune.tuner.standings import Scored, Standings
 from servetune.tuner.stores.ledger import Ledger
 from servetune.tuner.studies import Study
+from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Failure, Measurement, SizeCost, Tiles, Trial
-from servetune.tuner.workloads import digest
 
 # A trial that has taken this many times as long as the leader, and still has requests to send, cannot win.
 _PATIENCE = 1.2
@@ -35,7 +35,7 @@ class _Tried:
 _TRIED, _COSTS = TypeAdapter(_Tried), TypeAdapter(dict[int, SizeCost])
 
 
-def measure_size_costs(job: Job, knobs: Knobs, tiles: Tiles) -> Costs:
+def measure_size_costs(job: Job[BuiltinBackend], knobs: Knobs, tiles: Tiles) -> Costs:
     knobs = replace(knobs, padding=True, max_batch=max(knobs.max_batch, *job.config.search.max_batches, 1))
     trial = Trial(knobs.applied_to(job.config), tiles)
 
@@ -57,12 +57,16 @@ class ServingSearch:
         self._job, self._ledger, self._judge, self._standings = job, ledger, judge, standings
         self._detours: deque[Knobs | None] = deque()
         self._tiles: Tiles = ()
+        self.importance: Callable[[], dict[str, float]] = dict
         self.costs: Costs = {}  # at the configured draft length
         self.proposed: list[int] = []
         self.outcomes: dict[Knobs, Scored | Failure] = {}  # in the order that they ended
 
     def run(self, traffic: Traffic, tiles: Tiles) -> None:
         job, search, default = self._job, self._job.config.search, traffic.default
+        if job.config.backend.url:
+            self._vary_clients(traffic)
+            return
         if not traffic.histogram:
             job.note("Skipping the search: this workload has no decode step. Raise workload.max_tokens.")
             self.outcomes[default] = self._standings.default
@@ -78,6 +82,7 @@ class ServingSearch:
         directions = len(OBJECTIVES[search.objective])
         self._study = Study(self._space, ["maximize"] * directions, search.sampler, job.config.seed)
         self._study.keep_in(job.database.studies, f"{self._ledger.title}/serving")
+        self.importance = self._study.importance
         self._recall(default)
         with progress_bar("Serving trials") as progress:
 
@@ -95,6 +100,27 @@ class ServingSearch:
         tried = self._ledger.get(_key(scored.knobs), _TRIED)
         assert tried
         return succeeded(tried.outcome, scored.name)
+
+    def _vary_clients(self, traffic: Traffic) -> None:
+        """All that can be changed for a server that is running already."""
+        job, default = self._job, traffic.default
+        self.outcomes[default] = self._standings.default
+        for clients in sorted(set(traffic.choices["concurrency"]) - {default.concurrency}, reverse=True):
+            if len(self.outcomes) >= job.config.search.trials or job.budget_spent() >= 1:
+                break
+            name, trial = (
+                f"trial {len(self.outcomes)}",
+                self._trial(knobs := replace(default, concurrency=clients)),
+            )
+            with progress_bar(f"{clients} clients") as progress:
+                outcome = job.measure_once(
+                    f"clients/{clients}", f"{name}: {clients} clients", "serving", trial, progress
+                )
+            self.outcomes[knobs] = (
+                outcome
+                if isinstance(outcome, Failure)
+                else self._standings.add(name, self._judge.judge(trial, outcome, control=True))
+            )
 
     def _recall(self, default: Knobs) -> None:
         if self._tiles == self._job.given.tiles:

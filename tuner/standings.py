@@ -42,13 +42,15 @@ class Standings:
         self.scored.append(Scored(name, knobs, judged.trial, derive(run), duration_s(run), gates))
         return self.scored[-1]
 
-    def on_fresh_runs(self, scored: Scored, runs: Sequence[Measurement]) -> Scored:
-        """A fixed limit may have been kept, or broken, by luck."""
+    def on_fresh_runs(
+        self, scored: Scored, runs: Sequence[Measurement], paired: Sequence[Gate] = ()
+    ) -> Scored:
+        """A fixed limit may have been kept, or broken, by luck. `paired` replaces the search's own tests."""
         if not runs:
             return scored
         metrics, limits = derive(*runs), scored.trial.config.gates
-        others = [gate for gate in scored.gates if not is_fixed(gate)]
-        return replace(scored, metrics=metrics, gates=fixed_gates(limits, metrics) + others)
+        others = [g for g in scored.gates if not is_fixed(g) and not (paired and g.reference is not None)]
+        return replace(scored, metrics=metrics, gates=[*fixed_gates(limits, metrics), *others, *paired])
 
     @property
     def suspect_sizes(self) -> set[int]:

@@ -4,6 +4,7 @@ The sampler works on a study in memory. The stored study gets each trial once it
 a kill leaves none of them running.
 """
 
+import warnings
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -20,6 +21,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 # TPE's time grows with its trials. Past this many, it sees the best and an even sample of the rest.
 _MOST_SEEN = 300
+_FEWEST_FOR_IMPORTANCE = 8
 
 
 class Space(Protocol[Candidate]):
@@ -98,6 +100,21 @@ class Study(Generic[Candidate]):
         if self._stored and str(candidate) not in self._already_stored:
             self._stored.add_trial(
                 trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
+            )
+
+    def importance(self) -> dict[str, float]:
+        """Each varied parameter's share in the first objective, by PED-ANOVA. Empty after few trials."""
+        complete = [trial for trial in self._ended if trial.values]
+        varied = [axis for axis in self._distributions if len({trial.params[axis] for trial in complete}) > 1]
+        if len(complete) < _FEWEST_FOR_IMPORTANCE or not varied:
+            return {}
+        # The evaluator takes the lowest values for the best.
+        sign = 1 if self._directions[0] == "minimize" else -1
+        study = optuna.create_study(directions=self._directions)
+        study.add_trials(complete)
+        with warnings.catch_warnings(action="ignore"):
+            return optuna.importance.get_param_importances(
+                study, params=varied, target=lambda trial: sign * trial.values[0]
             )
 
     def _sample(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from servetune.tuner.backends.base import Loaded
+from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar
 from servetune.tuner.job import Job
@@ -10,11 +11,11 @@ from servetune.tuner.tile_table import GivenTiles
 from servetune.tuner.trial import Failure
 
 
-def checked_tiles(job: Job, config: Config, given: GivenTiles, loaded: Loaded) -> GivenTiles:
+def checked_tiles(job: Job[BuiltinBackend], config: Config, given: GivenTiles, loaded: Loaded) -> GivenTiles:
     """Timing a tile checks it, and the stored timing spares later jobs the check."""
     for note in given.notes:
         job.note(note)
-    if config.gemm.backend == "native" or loaded.triton_obstacle:
+    if not given.foreign or config.gemm.backend == "native" or loaded.triton_obstacle:
         return given
     timings, weights, tiles = job.timings(config), loaded.mxfp8_weights, dict(given.tiles)
     in_use = [shape for shape in given.foreign if (shape.n, shape.k) in weights]

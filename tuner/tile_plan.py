@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 
 from servetune.kernels.gemm_tiles import Shape
+from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.job import Job, succeeded
 from servetune.tuner.job_start import CPU_LABEL
 from servetune.tuner.serving_search import measure_size_costs
 from servetune.tuner.spaces.serving import Traffic
 from servetune.tuner.spaces.tiles import shapes_to_tune
 from servetune.tuner.stores.timings import TunedShape
-from servetune.tuner.tile_search import as_tiles, search_tiles
+from servetune.tuner.tile_search import as_tiles, copy_bandwidth, search_tiles
 from servetune.tuner.trial import Measurement
 
 
@@ -21,14 +22,17 @@ from servetune.tuner.trial import Measurement
 class TilePlan:
     tuned: tuple[TunedShape, ...] = ()
     slower_rows: tuple[int, ...] = ()  # buckets of M whose winners made a whole step slower
+    copy_gb_s: float | None = None
 
     @property
     def kept(self) -> list[TunedShape]:
         return [found for found in self.tuned if found.shape.bucket().m not in self.slower_rows]
 
 
-def plan_tiles(job: Job, traffic: Traffic, baseline: Measurement) -> TilePlan:
+def plan_tiles(job: Job[BuiltinBackend], traffic: Traffic, baseline: Measurement) -> TilePlan:
     gpu, config = job.environment.gpu, job.config
+    if config.backend.is_external:
+        return TilePlan()  # the engine runs its own kernels
     if gpu is None:
         job.note(f"No GPU: skipping GEMM tiles, and searching the rest on the CPU. {CPU_LABEL}")
         return TilePlan()
@@ -47,7 +51,8 @@ def plan_tiles(job: Job, traffic: Traffic, baseline: Measurement) -> TilePlan:
         for (size, length), count in steps.items():
             rows[size * (1 + length)] += count
         tuned = search_tiles(job, shapes_to_tune(job.loaded.mxfp8_gemms, rows), gpu, budget_share=0.5)
-        keep(plan := TilePlan(tuple(tuned), _slower_in_a_step(job, traffic, tuned, steps)))
+        slower = _slower_in_a_step(job, traffic, tuned, steps)
+        keep(plan := TilePlan(tuple(tuned), slower, copy_bandwidth(job)))
         return plan
 
     plan = succeeded(job.once("tiles", TypeAdapter(TilePlan), search), "The tile search")
@@ -62,13 +67,16 @@ def _steps_by_size_and_length(traffic: Traffic, baseline: Measurement) -> Counte
     steps: Counter[tuple[int, int]] = Counter()
     for knobs in traffic.variants():
         histogram = traffic.histogram_for(knobs)
-        for size in {*range(1, traffic.reach(knobs) + 1), *baseline.steps.replays_by_size}:
+        for size in {
+            *range(1, traffic.reach(knobs) + 1),
+            *(baseline.steps.replays_by_size if baseline.steps else ()),
+        }:
             steps[size, knobs.draft_length] += histogram.get(size, 0)
     return steps
 
 
 def _slower_in_a_step(
-    job: Job, traffic: Traffic, tuned: Sequence[TunedShape], steps: Counter[tuple[int, int]]
+    job: Job[BuiltinBackend], traffic: Traffic, tuned: Sequence[TunedShape], steps: Counter[tuple[int, int]]
 ) -> tuple[int, ...]:
     """A tile is timed after launches of its own kind, but serves after others, which it may overlap less."""
 

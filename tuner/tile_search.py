@@ -16,8 +16,8 @@ from servetune.tuner.spaces.tile_model import TileModel
 from servetune.tuner.spaces.tiles import FEWEST_TRIALS, TileSpace, shape_distance, share_out
 from servetune.tuner.stores.timings import TunedShape
 from servetune.tuner.studies import Study
+from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Failure, Tiles
-from servetune.tuner.workloads import digest
 
 TILES_PER_ROUND = 4
 _NEIGHBOURS = 2
@@ -81,7 +81,7 @@ class TileStudy:
 
 
 def search_tiles(
-    job: Job, launches: Mapping[Shape, float], gpu: Gpu, budget_share: float = 1.0
+    job: Job[BuiltinBackend], launches: Mapping[Shape, float], gpu: Gpu, budget_share: float = 1.0
 ) -> list[TunedShape]:
     """Stops asking once `budget_share` of search.timeout_s has passed."""
     mean_trials, timings = job.config.search.tile_trials, job.timings(job.config)
@@ -122,7 +122,7 @@ def _time_all(backend: BuiltinBackend, asked: Sequence[tuple["_ShapeSearch", Seq
 class _ShapeSearch:
     """A `TileStudy` with its stored timings and its MLflow runs."""
 
-    def __init__(self, job: Job, shape: Shape, gpu: Gpu, tracked: TrackedRun) -> None:
+    def __init__(self, job: Job[BuiltinBackend], shape: Shape, gpu: Gpu, tracked: TrackedRun) -> None:
         self._job, self.shape, self._tracked = job, shape, tracked
         search, self._timings = job.config.search, job.timings(job.config)
         default, *others = legal_tiles(shape, job.config.gemm.activations, gpu)
@@ -182,3 +182,9 @@ class _ShapeSearch:
             {"gemm_us": found.tuned_us, "default_gemm_us": found.default_us},
         )
         return found
+
+
+def copy_bandwidth(job: Job[BuiltinBackend]) -> float | None:
+    """In GB/s. It gives the floor that a report sets the tiles against."""
+    found = job.pool.on_one(BuiltinBackend.copy_bandwidth)
+    return None if isinstance(found, Failure) else found

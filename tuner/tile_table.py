@@ -13,8 +13,8 @@ from servetune.kernels.gemm_rules import objection
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
 from servetune.tuner.config import Frozen, GemmConfig
-from servetune.tuner.prompt_files import read_text
 from servetune.tuner.trial import Environment, Tiles
+from servetune.tuner.user_files import read_text
 from servetune.tuner.validation import first_problem
 
 SHIPPED_FOLDER = files("servetune.tuner").joinpath("data", "tiles")
@@ -82,7 +82,7 @@ class TileTable(Origin):
     def usable(self, activations: Activations, environment: Environment) -> GivenTiles:
         """The tiles that can run here, and what the user should know about the table."""
         if environment.gpu is None:
-            return GivenTiles(notes=["gemm.tiles is not used: tiles apply only on a GPU."])
+            return GivenTiles(notes=["gemm.tiles is not used: tiles apply only to our own runtime on a GPU."])
         here, own = (
             Origin.of(environment, activations),
             Origin(**self.model_dump(exclude={"format", "entries"})),

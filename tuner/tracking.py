@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sqlite3
 import sys
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -30,6 +32,8 @@ from mlflow.entities import Metric, Param, RunTag, ViewType  # noqa: E402
 
 _KEY_TAG = "servetune.key"
 _LONGEST_CAUSE = 200
+# Or the UI opens the experiment on its view of traces, which has no runs.
+_RUNS_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 
 
 class RunRecord(BaseModel):
@@ -58,7 +62,7 @@ class TrackingServer:
     def __init__(self, home: Path, uri: str | None, experiment: str) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self._home, self._uri, self.experiment = home, uri, experiment
-        self.name = str(store_file(home))
+        self.name, self.is_in_home = str(store_file(home)), not uri
         if uri:
             # MLflow gets the credentials apart from the URL, which it copies into messages.
             parts = urlsplit(uri)
@@ -75,6 +79,10 @@ class TrackingServer:
     def expect(self, key: str) -> None:
         """Saves looking for a run that the server cannot have yet."""
         self._never_sent.add(key)
+
+    def within_home(self, file: Path) -> Path:
+        """A run may be sent only after its home has been copied elsewhere."""
+        return file.relative_to(self._home) if file.is_relative_to(self._home) else file
 
     def known_id(self, key: str) -> str | None:
         return self._run_ids.get(key)
@@ -104,7 +112,7 @@ class TrackingServer:
             [Param(*item) for item in run.params.items()],
             [RunTag(*item) for item in tags.items()],
         )
-        for file in filter(Path.is_file, run.artifacts):  # a run's folder may have gone since
+        for file in filter(Path.is_file, map(self._home.joinpath, run.artifacts)):  # one may have gone since
             client.log_artifact(run_id, str(file))
         if run.status != "RUNNING":
             client.set_terminated(run_id, run.status, run.end_ms)
@@ -117,7 +125,11 @@ class TrackingServer:
 
     @cached_property
     def _client(self) -> MlflowClient:
-        return MlflowClient(self.name if self._uri else create_once(store_file(self._home), MlflowClient))
+        if self._uri:
+            return MlflowClient(self.name)
+        url = create_once(store_file(self._home), MlflowClient)
+        follow_a_move(self._home)
+        return MlflowClient(url)
 
     def _experiment_id(self, name: str) -> str:
         if name not in self._experiment_ids:
@@ -127,13 +139,29 @@ class TrackingServer:
                 if found and found.lifecycle_stage == "deleted":  # its name cannot be used again
                     client.restore_experiment(found.experiment_id)
                 self._experiment_ids[name] = (
-                    found.experiment_id if found else client.create_experiment(name, artifacts)
+                    found.experiment_id if found else client.create_experiment(name, artifacts, _RUNS_VIEW)
                 )
         return self._experiment_ids[name]
 
 
+def follow_a_move(home: Path) -> None:
+    """MLflow stores where artifacts are by absolute path, and has no call that changes it."""
+    here = (home / "artifacts").as_uri()
+    with closing(sqlite3.connect(store_file(home), timeout=60)) as connection, connection:
+        elsewhere = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location != ?"
+        for (old,) in connection.execute(elsewhere, [here]).fetchall():
+            if old.startswith("file:") and old.endswith("/artifacts"):
+                for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                    connection.execute(
+                        f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
+                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                        {"here": here, "old": old},
+                    )
+
+
 def serve_ui(home: Path, port: int) -> NoReturn:
     """Becomes the MLflow server, so that signals reach it directly."""
+    follow_a_move(home)
     arguments = ["--backend-store-uri", sqlite_url(store_file(home)), "--host", "127.0.0.1"]
     arguments += [
         "--port",

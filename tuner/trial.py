@@ -1,6 +1,7 @@
 """What passes between a search and a backend: plain, frozen values that serialise to JSON."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
 from servetune.runtime.request import Round
@@ -28,6 +29,17 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """A server's count of drafts: for one request, or for a block of conversations from that request on."""
+
+    rounds: int
+    accepted: int
+    drafted: int
+    by_position: tuple[int, ...] = ()  # accepted at each position, if the server says
+    conversations: int = 1
+
+
+@dataclass(frozen=True)
 class RequestRecord:
     prompt_token_ids: list[int]
     output_token_ids: list[int]
@@ -37,6 +49,15 @@ class RequestRecord:
     conversation: int = 0
     rounds: tuple[Round, ...] = ()
     correct: bool | None = None  # where the workload knows the answer
+    # The rest is from a server.
+    unnamed_tokens: int = 0  # of output whose ids it does not send
+    text: str | None = None
+    tally: Tally | None = None
+    failure: str | None = None
+
+    @property
+    def output_length(self) -> int:
+        return len(self.output_token_ids) + self.unnamed_tokens
 
 
 @dataclass(frozen=True)
@@ -75,13 +96,22 @@ class KVUse:
 class Measurement:
     draft_length: int
     requests: tuple[RequestRecord, ...]
-    steps: Steps
-    gemm: GemmUse
-    kv: KVUse
+    steps: Steps | None  # a server shows none of these three
+    gemm: GemmUse | None
+    kv: KVUse | None
     environment: Environment
     figures: dict[str, float]  # of memory, the handoff and the probes, by metric name
     gpus: int
     goodput: GoodputConfig
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_of_a_server(self) -> bool:
+        return self.steps is None
+
+    def insides(self) -> dict[str, Any]:
+        """The sections of a result that only our own runtime can fill."""
+        return {name: asdict(part) for name in ("steps", "gemm", "kv") if (part := getattr(self, name))}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from servetune.tuner.urls import redacted
 
 def _expectations(section: type[BaseModel]) -> dict[str, Any]:
     return {
-        name: _expectations(field.annotation)
+        field.alias or name: _expectations(field.annotation)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
         else field.description or f"one of {', '.join(get_args(field.annotation))}"
         for name, field in section.model_fields.items()

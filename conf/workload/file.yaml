@@ -1,2 +1,2 @@
-# JSON Lines at workload.path: {"prompt": "..."} or {"prompt_token_ids": [...]} on each line.
+# Your prompts, conversations or trace, at workload.path. docs/traffic.md has the formats.
 name: file

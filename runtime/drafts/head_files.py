@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from servetune.runtime.drafts.head_keys import COMPACT_FORMAT, COMPACT_KEY, declared_taps
 from servetune.runtime.errors import BadInput
 from servetune.runtime.models.files import ModelFiles
 from servetune.runtime.models.source import checked_config
 from servetune.runtime.models.weights import StoredTensors, open_safetensors
 
 LAYER = "layers.0"
-# Marks a head whose matrices are int8 with a scale for each row, and whose lm_head is the target's rows.
-COMPACT_KEY, COMPACT_FORMAT = "servetune_compact_format", 1
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _NORM_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 _REQUIRED_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 
@@ -51,14 +49,10 @@ def read_head_config(files: ModelFiles, target: Any, taps: Sequence[int] | None 
     values = (
         {"norm_before_residual": speculators} | nested | {k: v for k, v in stored.items() if v is not None}
     )
-    if taps is None and stored.get(_TAPS_KEY):
-        taps = stored[_TAPS_KEY]
-    elif taps is None and nested.get(_TAPS_KEY):
-        taps = [index + 1 for index in nested[_TAPS_KEY]]  # nested ids count layer outputs
     config = HeadConfig(
         layer,
         values.get("draft_vocab_size") or layer.vocab_size,
-        tuple(taps or default_taps(target.num_hidden_layers)),
+        tuple(taps or declared_taps(stored) or default_taps(target.num_hidden_layers)),
         COMPACT_KEY in stored,
         *(bool(values.get(flag)) for flag in _NORM_FLAGS),
     )

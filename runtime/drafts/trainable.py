@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from servetune.runtime.drafts.head_files import LAYER, default_taps
+from servetune.runtime.drafts.head_keys import with_taps
 from servetune.runtime.models import llama
 
 
 def head_config(target: Any, kv_heads: int, draft_vocab_size: int) -> dict[str, Any]:
     """config.json for a Llama layer as wide as the target's."""
     layers = target.num_hidden_layers
-    return {
+    config = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
@@ -28,12 +29,12 @@ def head_config(target: Any, kv_heads: int, draft_vocab_size: int) -> dict[str, 
         "max_position_embeddings": target.max_position_embeddings,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": draft_vocab_size,
-        "eagle_aux_hidden_state_layer_ids": sorted(min(max(tap, 0), layers) for tap in default_taps(layers)),
         "fc_norm": True,
         "norm_output": True,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
+    return with_taps(config, sorted(min(max(tap, 0), layers) for tap in default_taps(layers)))
 
 
 class TrainableHead(nn.Module):

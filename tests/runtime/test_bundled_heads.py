@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.prompt_files import gsm8k_prompts, gsm8k_training_prompts, mt_bench_prompts
+from servetune.tuner.traffic.bundled import gsm8k_prompts, gsm8k_training_prompts, mt_bench_prompts
 from tiny_heads import load_head, plain_accepted, read_head
 from tiny_models import SMOLLM2, make_engine, serve, transformers_greedy
 

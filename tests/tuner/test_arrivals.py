@@ -9,9 +9,9 @@ from scipy import stats
 from servetune.runtime.request import Request
 from servetune.tuner.config import GoodputConfig
 from servetune.tuner.metrics import derive
+from servetune.tuner.traffic.workloads import Conversation, arrival_times
 from servetune.tuner.trial import RequestRecord
 from servetune.tuner.worker import clients
-from servetune.tuner.workloads import Conversation, arrival_times
 
 
 class OneTokenASecond:
@@ -77,7 +77,8 @@ def test_gaps_between_arrivals_are_gamma_distributed(burstiness, configs):
 
 def metrics_of(requests, **limits):
     goodput = GoodputConfig(**dict.fromkeys(GoodputConfig.model_fields) | limits)
-    return derive(SimpleNamespace(requests=requests, draft_length=0, figures={}, gpus=2, goodput=goodput))
+    facts = {"draft_length": 0, "figures": {}, "gpus": 2, "is_of_a_server": False}
+    return derive(SimpleNamespace(requests=requests, goodput=goodput, **facts))
 
 
 def test_metrics_follow_vllm_bench_serve():

@@ -18,6 +18,9 @@ def saved(configs):
     given = {"device": "auto", "model": {"dtype": "auto", "quantization": "mxfp8"}}
     given |= {"draft": {"name": "auto"}, "kv": {"dtype": "auto"}, "engine": {"prefill_graphs": "auto"}}
     given["search"] = dict.fromkeys(("objective", "max_batches", "prefill_chunks", "concurrencies"), "auto")
+    given["workload"] = dict.fromkeys(("replay", "warm_up"), "auto")
+    given |= {"context": dict.fromkeys(("tp", "ep", "attention_dp"), "auto"), "backend": {"name": "auto"}}
+    given["search"]["paddings"] = "auto"
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
     Path("run/best.yaml").write_text(best_yaml(config, given, "tiles.json"))
     return config

@@ -132,7 +132,8 @@ def modelled_run(rng, slowness, agreement):
         for index, p in enumerate(agreement)
     ]
     kv, goodput = SimpleNamespace(draft_bytes_per_token=1), SimpleNamespace(is_set=False)
-    return SimpleNamespace(requests=requests, draft_length=3, figures={}, kv=kv, gpus=1, goodput=goodput)
+    facts = {"draft_length": 3, "figures": {}, "gpus": 1, "is_of_a_server": False}
+    return SimpleNamespace(requests=requests, kv=kv, goodput=goodput, **facts)
 
 
 def test_intervals_cover_the_true_changes_as_often_as_they_claim():

@@ -48,6 +48,19 @@ CONF = files("servetune.conf")
         (["workload=gsm8k", "workload.path=x.jsonl"], ["workload=file"]),
         (["workload.path=absent.jsonl"], ["absent.jsonl cannot be read"]),
         (["gemm.tiles=absent.json"], ["gemm.tiles:", "absent.json cannot be read"]),
+        (["parallel.tp=4", "parallel.ep=3"], ["parallel.ep must divide", "1, 2, 4"]),
+        (["workload.replay=true"], ["workload.replay needs a file"]),
+        (["backend=openai"], ["needs backend.url"]),
+        (["backend.url=localhost:8000"], ["backend.url:", "http://HOST:8000"]),
+        (["backend.url=http://me:secret@host"], ["backend.url: 'http://***@host'", "SERVETUNE_API_KEY"]),
+        (["backend.flags=--enforce-eager"], ["backend.flags has no effect", "backend=vllm"]),
+        (["backend=vllm", "backend.flags=--name 'open"], ["backend.flags:", "every quote closed"]),
+        (["backend=vllm", "backend.command=no-such-vllm serve"], ["no-such-vllm is not on the PATH"]),
+        (["backend=vllm", "backend.version=0.9"], ["backend.version: vLLM 0.9 is too old"]),
+        (["backend=vllm", "arm=disaggregated"], ["no disaggregated roles", "backend.url"]),
+        (["backend=vllm", "gates.max_memory_gb=3"], ["gates.max_memory_gb is not supported on a server"]),
+        (["backend=vllm", "gates.min_logit_agreement=0"], ["gates.min_logit_agreement is not supported"]),
+        (["backend=sglang", "fault=drop_draft_kv"], ["fault: only the built-in runtime"]),
         (["graphs=3"], ["graphs"]),
         (["~graphs.padding"], ["graphs.padding is missing"]),
         (["format=2"], ["newer servetune"]),
@@ -96,6 +109,7 @@ def test_every_group_option_composes(configs):
     Path("p.jsonl").write_text('{"prompt": "hi"}')
     options = [(g.name, o.name[:-5]) for g in CONF.iterdir() if g.is_dir() for o in g.iterdir()]
     needs = {"file": ["workload.path=p.jsonl"], "eagle3": ["draft.path=some/head"]}
+    needs["openai"] = ["backend.url=http://127.0.0.1:8000"]
     for group, option in (pair for pair in options if pair[0] != "__pycache__"):
         assert configs(f"{group}={option}", *needs.get(option, []))
 

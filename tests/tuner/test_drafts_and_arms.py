@@ -6,14 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import yaml
 
-from servetune.tuner.job_start import warm_pool
+from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.trial import Trial
+from servetune.tuner.worker.process import Worker
 from tiny_heads import PROMPTS, TOKENS
 
 COLLAPSE = ["fault=small_graph_draft_kv", "arm=disaggregated", "workload.concurrency=2"]
@@ -33,8 +35,10 @@ def tiny(servetune, checkpoints, heads):
 
 def test_every_arm_kv_path_head_and_graph_size_gives_the_same_counts(tiny, configs, heads, device):
     (config,) = configs(*tiny, "context.page_size=8", "context.max_batch=2", "context.prefill_chunk=20")
-    with warm_pool(config.plain() | {"device": device.type}) as (pool, config, _):
-        (backend,) = pool.backends
+    config = config.changed({"device": device.type})
+    with closing(Worker(config.kernel_cache)) as worker:
+        backend = BuiltinBackend(worker, config.worker.timeout_s)
+        backend.claim_device(device.type)
         backend.load(config)
 
         def served(changes):

@@ -72,7 +72,7 @@ def test_a_run_finishes_without_its_server_and_no_credential_is_kept(
     outcome = modelled("tune", *QUICK, *naming, *sweep, "out=run")
     stored = result("run/0" if sweep else "run")
     assert (stored["mlflow_run_id"], stored["config"]["tracking"]["uri"]) == (None, redacted(uri))
-    assert "7 runs wait for MLflow" in outcome.stderr
+    assert f"{7 + bool(sweep)} runs wait for MLflow" in outcome.stderr
     printed = [outcome, modelled("sync", *naming, code=1), modelled("tune", *naming, "--cfg", "job")]
     assert files_that_hold(SECRET) == []
     assert [line for o in printed for line in (o.stdout + o.stderr).splitlines() if SECRET in line] == []
@@ -148,7 +148,8 @@ def test_what_an_outage_held_back_is_sent_later_and_only_once(counted, sender, m
     assert all(run.data.metrics["output_tok_s"] and run.data.params for run in runs)
     assert {run.data.tags.get("mlflow.parentRunId") for run in runs} == {None, parent.info.run_id}
     artifacts = {file.path for file in MlflowClient(server).list_artifacts(parent.info.run_id)}
-    assert artifacts == {"best.yaml", "reference.json", "result.json"}
+    reports = {"report.html", "report.csv", "report.md"}
+    assert artifacts == {"best.yaml", "reference.json", "result.json", *reports}
     assert (SECRET in str([run.to_dictionary() for run in runs]), files_that_hold(SECRET)) == (False, [])
     assert not Path("servetune-home/mlflow.db").exists()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from servetune.tuner.backends.base import EngineSpeed, Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.console import say
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, SizeCost, Tiles, Trial
-from servetune.tuner.worker.process import WorkerFault, WorkerGone, WorkerHandle, WorkerLost
+from servetune.tuner.worker.process import Worker, WorkerFault, WorkerGone, WorkerHandle, WorkerLost
 
 _MOST_LOSSES = 3
 
@@ -40,8 +41,6 @@ class BuiltinBackend:
         return self._set_up_by(claim)
 
     def lock_gpus(self, config: Config) -> None:
-        """Waits until no other job uses them."""
-
         def lock() -> None:
             ids = self._worker.call("gpu_ids")
             self._worker.lock_gpus([gpu for index, gpu in enumerate(ids) if index in config.gpus])
@@ -50,12 +49,18 @@ class BuiltinBackend:
             self._set_up_by(lock)
 
     def open_model(self, model: ModelConfig) -> bool:
-        """Checks the model's config, and says whether its checkpoint is MXFP8."""
         return self._set_up("open_model", model)
 
     def load(self, config: Config) -> Loaded:
+        if max(config.parallel.tp, config.context.tp) > 1:
+            raise BadInput(
+                "parallel.tp: the built-in runtime has one rank for each role. Use 1, or measure on a server."
+            )
         self.lock_gpus(config)
         return self._set_up("load", config)
+
+    def cannot_vary(self, first: Config, other: Config) -> str | None:
+        return None
 
     def measure(
         self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
@@ -66,9 +71,14 @@ class BuiltinBackend:
         """Of each of the trial's graph sizes."""
         return self._attempt("size_costs", trial, progress=progress)
 
-    def decode(self, outputs: list[list[int]]) -> list[str] | None:
-        """None if the model has no tokenizer."""
-        return self._set_up_by(partial(self._worker.call, "decode", outputs), again=False)
+    def texts(self, measurement: Measurement) -> Sequence[str | None]:
+        outputs = [request.output_token_ids for request in measurement.requests]
+        texts = self._set_up_by(partial(self._worker.call, "decode", outputs), again=False)
+        return texts or [None] * len(outputs)
+
+    def copy_bandwidth(self) -> float | Failure:
+        """In GB/s, reads and writes together."""
+        return self._attempt("copy_bandwidth")
 
     def compile_tiles(self, tiles: Tiles) -> None:
         # If one tile brings the compiler down, it does so again when it is timed, and fails alone.
@@ -137,3 +147,12 @@ class BuiltinBackend:
                 cause = str(lost)
                 say("A worker was lost. Its work goes to a new one.", "yellow")
         raise WorkerGone(f"a worker was lost {_MOST_LOSSES} times in a row: {cause}")
+
+
+def expand_head(config: Config, folder: Path) -> None:
+    """Writes a compact head in full. That takes the target's weights, and no GPU."""
+    unquantized = config.changed({"device": "cpu", "model.dtype": "bfloat16", "model.quantization": "none"})
+    with closing(Worker(config.kernel_cache)) as worker:
+        backend = BuiltinBackend(worker, config.worker.timeout_s)
+        backend.open_model(unquantized.model)
+        backend.export_head(unquantized, folder)

@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.backends.base import Backend
 from servetune.tuner.console import say
 from servetune.tuner.worker.process import WorkerGone
 
+AnyBackend = TypeVar("AnyBackend", bound=Backend)
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
 
@@ -47,12 +48,12 @@ class Turns:
             self._lock.acquire()
 
 
-class Pool:
-    def __init__(self, backends: Iterable[BuiltinBackend], turns: Turns | None = None) -> None:
+class Pool(Generic[AnyBackend]):
+    def __init__(self, backends: Iterable[AnyBackend], turns: Turns | None = None) -> None:
         self.backends = list(backends)
         self.turns = turns or Turns()
 
-    def on_one(self, work: Callable[[BuiltinBackend], _Value]) -> _Value:
+    def on_one(self, work: Callable[[AnyBackend], _Value]) -> _Value:
         """Always on the same backend while it lasts, since even GPUs of one model differ a little."""
         while True:
             try:
@@ -60,16 +61,16 @@ class Pool:
             except WorkerGone as gone:
                 self._drop(self.backends[0], gone)
 
-    def on_each(self, work: Callable[[BuiltinBackend], _Value]) -> list[_Value]:
+    def on_each(self, work: Callable[[AnyBackend], _Value]) -> list[_Value]:
         values: list[_Value] = []
         self._in_threads(lambda backend: values.append(work(backend)))
         return values
 
-    def share(self, work: Callable[[BuiltinBackend, _Item], object], items: Iterator[_Item]) -> None:
+    def share(self, work: Callable[[AnyBackend, _Item], object], items: Iterator[_Item]) -> None:
         """An item is drawn only when a backend is free. If that one goes away, another takes the item."""
         unfinished: deque[_Item] = deque()
 
-        def keep_busy(backend: BuiltinBackend) -> None:
+        def keep_busy(backend: AnyBackend) -> None:
             while (item := unfinished.popleft() if unfinished else next(items, None)) is not None:
                 try:
                     work(backend, item)
@@ -81,12 +82,12 @@ class Pool:
         while unfinished:
             self._in_threads(keep_busy)
 
-    def _in_threads(self, work: Callable[[BuiltinBackend], object]) -> None:
+    def _in_threads(self, work: Callable[[AnyBackend], object]) -> None:
         if len(self.backends) == 1:
             work(self.backends[0])
             return
 
-        def in_turns(backend: BuiltinBackend) -> None:
+        def in_turns(backend: AnyBackend) -> None:
             with self.turns.taking():
                 try:
                     work(backend)
@@ -103,7 +104,7 @@ class Pool:
         for future in ended:
             future.result()
 
-    def _drop(self, backend: BuiltinBackend, gone: WorkerGone) -> None:
+    def _drop(self, backend: AnyBackend, gone: WorkerGone) -> None:
         if len(self.backends) == 1:
             raise gone
         self.backends.remove(backend)

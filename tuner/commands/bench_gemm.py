@@ -15,7 +15,7 @@ from servetune.tuner.job import succeeded
 from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import Metrics
 from servetune.tuner.spaces.tiles import shapes_to_tune
-from servetune.tuner.tile_search import as_tiles, search_tiles
+from servetune.tuner.tile_search import as_tiles, copy_bandwidth, search_tiles
 
 Shapes = tuple[tuple[int, int, int], ...]  # (N, K, count)
 
@@ -54,6 +54,7 @@ def run(given: Mapping[str, Any]) -> None:
             "replay_ms": replay.milliseconds,
             "relative_error": replay.relative_error,
             "tiles": [asdict(found) for found in tuned],
+            "copy_gb_s": copy_bandwidth(job) if tuned else None,
             "tuning_s": tuning_s,
         }
         results.print(summary(job.save(metrics, sections, [table_file])))

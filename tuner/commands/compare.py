@@ -8,8 +8,7 @@ from typing import Any
 from servetune.dashboards.terminal import summary
 from servetune.runtime.errors import BadInput
 from servetune.tuner import auto, hydra_app, run_folder
-from servetune.tuner.backends.base import Loaded
-from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.backends.base import Backend, Loaded
 from servetune.tuner.comparison import config_difference, metric_changes
 from servetune.tuner.config import Config
 from servetune.tuner.console import results
@@ -23,8 +22,8 @@ from servetune.tuner.tile_table import TileSource
 from servetune.tuner.trial import GateFailed, Measurement, Trial
 from servetune.tuner.validation import EXPECTED, suggestion
 
-_GROUPS = ("model", "draft", "arm", "workload")
-_SECTIONS = (*_GROUPS, "fault", "context", "engine", "kv", "graphs", "gemm")
+_GROUPS = ("model", "draft", "arm", "workload", "backend")
+_SECTIONS = (*_GROUPS, "fault", "parallel", "context", "engine", "kv", "graphs", "gemm")
 _VARIABLES = (*_GROUPS, *(key for key in EXPECTED if key.partition(".")[0] in _SECTIONS))
 
 
@@ -39,9 +38,14 @@ class _Side:
 def run(given: Mapping[str, Any]) -> None:
     variants = _variants(given)
     tile_sources = [TileSource(auto.settle(variant).gemm) for _, variant in variants]
+    if len({auto.settle(variant).backend.is_external for _, variant in variants}) > 1:
+        raise BadInput(
+            "compare.values: the built-in runtime and a server cannot take turns on one GPU. "
+            "Sweep them with `measure -m backend=builtin,vllm`."
+        )
     sides: list[_Side] = []
 
-    def prepare(backend: BuiltinBackend, first: Config) -> Loaded:
+    def prepare(backend: Backend, first: Config) -> Loaded:
         configs = [
             auto.settle(variant, first.device, backend.open_model(auto.settle(variant).model))
             for _, variant in variants
@@ -50,6 +54,11 @@ def run(given: Mapping[str, Any]) -> None:
         _check_they_differ(names, configs)
         for name, config, tile_source in zip(names, configs, tile_sources, strict=True):
             sides.append(_Side(name, config, backend.load(config), tile_source))
+            if name != names[0] and (reason := backend.cannot_vary(configs[0], config)):
+                raise BadInput(
+                    f"compare.key: {names[0]} and {name} cannot be compared here, since {reason}. "
+                    "Choose another key, or another backend."
+                )
             if sides[-1].loaded.prompts_digest != sides[0].loaded.prompts_digest:
                 raise BadInput(
                     f"compare.key: {names[0]} and {name} send different requests, so they cannot be matched. "
@@ -120,6 +129,8 @@ def _check_they_differ(names: Sequence[str], configs: Sequence[Config]) -> None:
 
 def _trial(job: Job, side: _Side) -> Trial:
     given = side.tile_source.usable(side.loaded.mxfp8_weights, job.environment)
+    for note in side.loaded.notes:
+        job.note(note)
     if side.config.fault != job.config.fault and side.config.fault != "none":
         job.note(f"{side.name} injects a deliberate defect.")
     if str(job.config.compare.key).startswith("gemm.") and not side.loaded.mxfp8_gemms:
@@ -137,5 +148,5 @@ def _described(
         "metrics": derive(*repeats),
         "change": {name: asdict(change) for name, change in changes.items()},
         "repeats": [derive(measurement) for measurement in repeats],
-        **{name: asdict(getattr(repeats[-1], name)) for name in ("steps", "gemm", "kv")},
+        **repeats[-1].insides(),
     }

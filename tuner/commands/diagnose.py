@@ -19,7 +19,7 @@ from servetune.tuner.metrics import derive
 from servetune.tuner.overrides import as_typed, quoted
 from servetune.tuner.reference import counts_of
 from servetune.tuner.spaces.graphs import sizes_above
-from servetune.tuner.trial import Failure, Trial
+from servetune.tuner.trial import Failure, RunFailed, Trial
 
 _SIZE_ATTEMPTS = 4
 _GROUPS = {"arm.name": "arm", "draft.name": "draft"}
@@ -40,7 +40,10 @@ class Variant:
 
 
 def run(given: Mapping[str, Any]) -> None:
-    if auto.settle(given).draft.name == "none":
+    early = auto.settle(given)
+    if early.backend.name == "openai":
+        raise BadInput("backend: `diagnose` needs the counters of vllm, sglang or trtllm. Name the engine.")
+    if early.draft.name == "none" and not early.backend.url:
         raise BadInput("draft: `diagnose` looks at acceptance, and this config has no draft. Name one.")
     with open_judged_job("diagnose", given) as (job, judge):
         diagnosis = _Diagnosis(job, judge)
@@ -60,6 +63,7 @@ def run(given: Mapping[str, Any]) -> None:
             "cause": remedy.key if remedy else None,
             "remedy": remedy.overrides if remedy else [],
             "experiments": diagnosis.experiments,
+            "untested": diagnosis.untested,
         }
         judge.conclude(held, sections)
 
@@ -68,8 +72,11 @@ class _Diagnosis:
     def __init__(self, job: Job, judge: Judge) -> None:
         self._job, self._judge = job, judge
         self.experiments: list[dict[str, Any]] = []
+        self.untested: dict[str, str] = {}  # by variable, why the backend cannot change it
         self._latest: Judged | None = None
         self.suspect = succeeded(self._run(Variant("as given", "", {}), "suspect"), "The config")
+        if not self.suspect.measurement.draft_length:
+            raise RunFailed("The server counts no drafts, so it has no acceptance to diagnose.")
         if not any(gate.name == "acceptance_length" for gate in self.suspect.gates):
             job.note("There are too few rounds to test. Raise workload.requests or workload.max_tokens.")
 
@@ -86,6 +93,10 @@ class _Diagnosis:
 
     def clears(self, variant: Variant, stage: str = "variant") -> bool:
         """Passing is not enough, since a test on few rounds passes easily: most of the drop must be gone."""
+        config = self._job.config
+        if reason := self._job.backend.cannot_vary(config, config.changed(variant.changes)):
+            self.untested[variant.variable] = reason
+            return False
         outcome = self._run(variant, stage)
         if isinstance(outcome, Failure):
             return False
@@ -133,7 +144,7 @@ class _Diagnosis:
                 return measured
             gates = paired_gates(trial.config.gates, counts_of(measured), self._judge.control(trial.config))
         self._latest = Judged(trial, measured, [gate for gate in gates if gate.name.startswith("acceptance")])
-        record["acceptance_length"] = derive(measured)["acceptance_length"]
+        record["acceptance_length"] = derive(measured).get("acceptance_length")
         record["control_length"] = next((g.reference for g in gates if g.name == "acceptance_length"), None)
         record["failed_gates"] = [gate.name for gate in self._latest.failed]
         return self._latest
@@ -154,6 +165,9 @@ def _settings(config: Config) -> Iterator[Variant]:
 
 
 def _deployment(config: Config) -> Iterator[Variant]:
+    # A running server's graphs cannot be changed, but the batch that picks one can.
+    if config.backend.url and config.workload.concurrency < (most := config.engine.max_batch):
+        yield Variant("batch size", "workload.concurrency", {"workload.concurrency": most})
     other_arm = "aggregated" if config.arm.name == "disaggregated" else "disaggregated"
     yield Variant("arm", "arm", {"arm.name": other_arm})
     if other := config.diagnose.other_head:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from servetune.tuner import auto, run_folder
+from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.console import results
-from servetune.tuner.job_start import warm_pool
 
 
 def run(given: Mapping[str, Any]) -> None:
-    with warm_pool(given) as (pool, config, _):
-        pool.backends[0].lock_gpus(config)
-        pool.backends[0].export_head(config, config.out / "head")
+    config = auto.settle(given)
+    run_folder.check_unused(config.out)
+    expand_head(config, config.out / "head")
     results.print(f"The full checkpoint is in {config.out / 'head'}")

@@ -14,14 +14,15 @@ def run(given: Mapping[str, Any]) -> None:
     with open_judged_job("measure", given) as (job, judge):
         with progress_bar(f"Serving {job.config.workload.name}") as progress:
             measurement = succeeded(job.backend.measure(job.default, progress), "The measurement")
-        texts = job.backend.decode([request.output_token_ids for request in measurement.requests])
+        job.heed(measurement)
         rows = (
             {
                 "prompt_token_ids": request.prompt_token_ids,
-                "output_token_ids": request.output_token_ids,
-                "text": texts[index] if texts else None,
+                "output_token_ids": None if request.unnamed_tokens else request.output_token_ids,
+                "text": text,
+                **({"failure": request.failure} if request.failure else {}),
             }
-            for index, request in enumerate(measurement.requests)
+            for request, text in zip(measurement.requests, job.backend.texts(measurement), strict=True)
         )
         outputs = run_folder.write(
             job.config.out / "outputs.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows)

@@ -1,19 +1,23 @@
 """`servetune tune`: tiles, then serving knobs, then a fresh contest between the winner and the default."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from servetune.tuner import run_folder
+from servetune.runtime.errors import BadInput
+from servetune.tuner import auto, run_folder
 from servetune.tuner.console import progress_bar
 from servetune.tuner.contest import Contest, Duel, Verdict
 from servetune.tuner.exports.native import best_yaml
+from servetune.tuner.gates import is_fixed
 from servetune.tuner.job import Job, succeeded
 from servetune.tuner.judge import Judge, Judged, open_judged_job
 from servetune.tuner.objectives import OBJECTIVES, binding_limits, pareto_front, score_of
 from servetune.tuner.serving_search import ServingSearch
+from servetune.tuner.shortlist import distinct_there, moved_to_its_engine
 from servetune.tuner.spaces.serving import Knobs, Traffic
 from servetune.tuner.standings import Scored, Standings
 from servetune.tuner.tile_plan import TilePlan, plan_tiles
@@ -24,10 +28,16 @@ _UNCONFIRMED = "The search was interrupted. This is its best trial so far, and n
 
 
 def run(given: Mapping[str, Any]) -> None:
-    with open_judged_job("tune", given) as (job, judge):
+    early = auto.settle(given)
+    if early.backend.url and not early.search.concurrencies:
+        raise BadInput(
+            "backend.url: a running server keeps its settings, so `tune` can only trace its front over "
+            "numbers of clients. Use search.objective=pareto and a closed loop, or let servetune start it."
+        )
+    with open_judged_job("tune", given) as (job, judge), ExitStack() as engine:
         tuning = _Tuning(job, judge, given)
         try:
-            verdict, duel = tuning.search_and_decide()
+            verdict, duel = tuning.search_and_decide(engine)
         except KeyboardInterrupt:
             tuning.conclude("keep_default", None, interrupted=True)
             raise
@@ -54,16 +64,25 @@ class _Tuning:
         self._tile_plan = TilePlan()
         self._fresh: dict[Scored, Scored] = {}  # each as its latest fresh runs show it
         self._front: list[Scored] = []
+        self._engine_runs: dict[Scored, Sequence[Measurement]] = {}
 
-    def search_and_decide(self) -> tuple[Verdict, Duel[Scored, Measurement] | None]:
+    def search_and_decide(self, engine: ExitStack) -> tuple[Verdict, Duel[Scored, Measurement] | None]:
         job, standings, search = self._job, self._standings, self._job.config.search
         self._tile_plan = plan_tiles(job, self._traffic, self._baseline)
         self._search.run(self._traffic, as_tiles(self._tile_plan.kept, job.given.tiles))
+        default, challengers = standings.default, standings.challengers()
+        if on_engine := job.config.backend.is_external and not job.config.backend.url:
+            engine.enter_context(moved_to_its_engine(job))
+            challengers = distinct_there(job, default, challengers, search.finalists)
         if self._objective == "pareto":
             self._front = self._measure_front()
         score = partial(score_of, self._objective)
         contest = Contest(self._in_turns, score, self._passes, search.finalists, search.confirm_repeats)
-        return contest.decide(standings.default, standings.challengers())
+        verdict, duel = contest.decide(default, challengers)
+        if on_engine and default not in self._engine_runs:
+            runs = succeeded(self._in_turns([default], 1, "confirm")[0], "The default config")
+            verdict = "keep_default" if self._passes(default, runs) else "infeasible"
+        return verdict, duel
 
     def conclude(
         self, verdict: Verdict, duel: Duel[Scored, Measurement] | None, interrupted: bool = False
@@ -77,6 +96,10 @@ class _Tuning:
             winner = standings.leader()
             verdict = verdict if standings.feasible(winner) else "infeasible"
         run = self._baseline if winner is standings.default else self._search.measurement_of(winner)
+        if winner in self._engine_runs and not interrupted:
+            run = self._engine_runs[winner][-1]
+            job.labels |= {"backend": run.environment.backend, "shortlist": "builtin"}
+            job.tracked.tag("environment.backend", run.environment.backend)
         winner = winner if interrupted else self._fresh.get(winner, winner)
         contenders = (self._fresh.get(scored, scored) for scored in standings.comparable())
         binding = binding_limits([(s.name, s.gates) for s in contenders]) if verdict == "infeasible" else None
@@ -90,6 +113,7 @@ class _Tuning:
             "interrupted": interrupted,
             "study": {"name": self._ledger.title, "resumed": self._ledger.resumed},
             "objective": OBJECTIVES[self._objective],
+            "best": None if verdict == "infeasible" else winner.knobs.settings(),
             "confirmation": duel and self._confirmation(duel),
             "binding": binding,
             "pareto": [self._described(s) | {"config": f"pareto-{i}"} for i, s in enumerate(self._front)],
@@ -109,8 +133,19 @@ class _Tuning:
         return self._job.measure_in_turns([(side.name, side.trial) for side in sides], repeats, stage)
 
     def _passes(self, side: Scored, runs: Sequence[Measurement]) -> bool:
-        self._fresh[side] = self._standings.on_fresh_runs(side, runs)
+        self._fresh[side] = self._on_fresh_runs(side, runs)
+        if runs and runs[0].environment.backend != self._job.environment.backend:
+            self._engine_runs[side] = runs
         return self._standings.feasible(self._fresh[side])
+
+    def _on_fresh_runs(self, side: Scored, runs: Sequence[Measurement]) -> Scored:
+        """An engine may have faults that our runtime has not, so its acceptance is tested anew."""
+        gates = (
+            self._judge.judge(side.trial, runs[0], control=True).gates
+            if runs and runs[0].is_of_a_server
+            else []
+        )
+        return self._standings.on_fresh_runs(side, runs, [gate for gate in gates if not is_fixed(gate)])
 
     def _measure_front(self) -> list[Scored]:
         """Luck helps a trial onto the front, so its points are reported as a second run finds them."""
@@ -118,7 +153,7 @@ class _Tuning:
         allowed = [s for s in standings.scored if standings.in_the_space(s) and standings.feasible(s)]
         front = pareto_front(allowed, standings.values)
         again = [
-            standings.on_fresh_runs(scored, runs)
+            self._on_fresh_runs(scored, runs)
             for scored, runs in zip(front, self._in_turns(front, 1, "front"), strict=True)
             if not isinstance(runs, Failure)
         ]
@@ -128,6 +163,7 @@ class _Tuning:
         """A config, and on a GPU its tile table."""
         job = self._job
         table = ("tiles.json" if name == "best" else f"{name}-tiles.json") if job.environment.gpu else None
+        table = None if job.config.backend.is_external else table
         text = best_yaml(trial.config, self._given, table, name, caveat)
         file = run_folder.write(job.config.out / f"{name}.yaml", text)
         tuned_here = dict(set(as_tiles(self._tile_plan.kept, ())) & set(trial.tiles))
@@ -147,8 +183,10 @@ class _Tuning:
                 "suspect_sizes": sorted(self._standings.suspect_sizes),
             },
             "tiles": [asdict(found) | {"kept": found in kept} for found in self._tile_plan.tuned],
+            "copy_gb_s": self._tile_plan.copy_gb_s,
+            "importance": search.importance(),
             "trials": [
-                _settings(knobs) | {"pruned" if found.pruned else "failure": found.reason}
+                knobs.settings() | {"pruned" if found.pruned else "failure": found.reason}
                 if isinstance(found, Failure)
                 else self._described(found)
                 for knobs, found in search.outcomes.items()
@@ -161,13 +199,13 @@ class _Tuning:
             "tuned": (duel.challenger, duel.challenger_runs),
         }
         return {"gain": asdict(duel.gain)} | {
-            role: self._described(self._standings.on_fresh_runs(scored, runs))
+            role: self._described(self._on_fresh_runs(scored, runs))
             | {"repeats": [score_of(self._objective, run) for run in runs]}
             for role, (scored, runs) in sides.items()
         }
 
     def _described(self, scored: Scored) -> dict[str, Any]:
-        return _settings(scored.knobs) | {
+        return scored.knobs.settings() | {
             "name": scored.name,
             "tuned_shapes": len(scored.trial.tiles),
             "metrics": scored.metrics,
@@ -175,11 +213,6 @@ class _Tuning:
             "in_space": self._standings.in_the_space(scored),
             "failed_gates": [gate.name for gate in scored.gates if not gate.passed],
         }
-
-
-def _settings(knobs: Knobs) -> dict[str, Any]:
-    settings = asdict(knobs)
-    return {"graphs": {name: settings.pop(name) for name in ("batch_sizes", "padding")}, **settings}
 
 
 def _why_infeasible(binding: Mapping[str, Any] | None, standings: Standings) -> str:

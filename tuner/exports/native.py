@@ -18,6 +18,8 @@ _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
 # These follow the machine, the checkpoint or other keys, unless the user fixed them.
 _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
+    *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
+    *("backend.name", "search.paddings"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )
 
@@ -39,7 +41,7 @@ def best_yaml(
         values[section][name] = given[section][name]
     faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
     header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)
-    return header + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return header + yaml.dump(values, Dumper=_ForHydra, sort_keys=False, allow_unicode=True)
 
 
 def literal(text: str) -> str:
@@ -47,11 +49,15 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-class _Dumper(yaml.SafeDumper):
+class ListsInline(yaml.SafeDumper):
     """Sections as blocks, and lists on one line."""
 
 
-_Dumper.add_representer(
+class _ForHydra(ListsInline):
+    """Text is kept from being interpolated."""
+
+
+ListsInline.add_representer(
     list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
 )
-_Dumper.add_representer(str, lambda dumper, text: dumper.represent_str(literal(text)))
+_ForHydra.add_representer(str, lambda dumper, text: dumper.represent_str(literal(text)))

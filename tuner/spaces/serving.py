@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from servetune.tuner.config import MAX_BATCH, Config, GraphsConfig
@@ -34,6 +34,17 @@ class Knobs:
             *(config.engine.max_batch, prefilling.prefill_chunk, config.workload.concurrency),
         )
 
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any]) -> "Knobs":
+        """From what `settings` gave."""
+        graphs, others = settings["graphs"], (settings[field.name] for field in fields(cls)[2:])
+        return cls(tuple(graphs["batch_sizes"]), graphs["padding"], *others)
+
+    def settings(self) -> dict[str, Any]:
+        """As a result holds them."""
+        values = asdict(self)
+        return {"graphs": {name: values.pop(name) for name in ("batch_sizes", "padding")}, **values}
+
     def applied_to(self, config: Config) -> Config:
         prefilling = "engine" if config.arm.name == "aggregated" else "context"
         return config.changed(
@@ -60,7 +71,7 @@ class Traffic:
     def __init__(self, config: Config, baseline: Measurement) -> None:
         self._config, search = config, config.search
         self.default = default = Knobs.of(config)
-        self.histogram = baseline.steps.decode_by_batch
+        self.histogram = baseline.steps.decode_by_batch if baseline.steps else {}
         prompt_lengths = sorted(len(request.prompt_token_ids) for request in baseline.requests)
         in_flight = sum(prompt_lengths[-default.concurrency :])
         # Chunks that hold every prompt at once all run alike.
@@ -78,6 +89,8 @@ class Traffic:
             "prefill_chunk": sorted(chunks.values()),
             "max_batch": sorted({default.max_batch, *batches}),
         }
+        if config.backend.url:
+            self.choices = {"concurrency": self.choices["concurrency"]}
 
     def reach(self, knobs: Knobs) -> int:
         """The largest batch that can form."""
@@ -86,7 +99,7 @@ class Traffic:
     def cover(self, knobs: Knobs) -> int:
         """The batch that a list must hold. Only a closed loop on the default's knobs repeats its batches."""
         repeats = replace(knobs, batch_sizes=self.default.batch_sizes, padding=self.default.padding)
-        known = repeats == self.default and self._config.workload.rate is None
+        known = repeats == self.default and self._config.workload.is_closed_loop
         return max(self.histogram) if known else self.reach(knobs)
 
     def histogram_for(self, knobs: Knobs) -> dict[int, int]:

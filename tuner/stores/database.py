@@ -33,6 +33,7 @@ class Database:
     def __init__(self, home: Path, url: str | None = None) -> None:
         self._home, self._url = home, url and re.sub("^postgres:", "postgresql:", url)
         self._name = f"search.storage: {redacted(url)}" if url else f"home: {store_file(home)}"
+        self.is_in_home = not url
         self._open: Connection | None = None
         try:
             self._connect()

@@ -15,8 +15,8 @@ from servetune.tuner.config import Config, flatten
 from servetune.tuner.overrides import as_typed
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import outcomes, studies
+from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Environment
-from servetune.tuner.workloads import digest
 
 _Value = TypeVar("_Value")
 

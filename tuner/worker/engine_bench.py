@@ -9,11 +9,11 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.pages import pages_for
 from servetune.tuner.backends.base import EngineSpeed
 from servetune.tuner.config import Config
+from servetune.tuner.traffic.workloads import build_conversations
 from servetune.tuner.trial import Trial
 from servetune.tuner.worker.clients import run_clients
 from servetune.tuner.worker.engines import Engines, decoding_role
 from servetune.tuner.worker.loop import Report
-from servetune.tuner.workloads import build_conversations
 
 
 def checked_context(config: Config, source: ModelSource) -> int:

@@ -11,12 +11,13 @@ from servetune.runtime.errors import BadInput
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.request import Request
 from servetune.tuner.config import Config
-from servetune.tuner.prompt_files import gsm8k_training_prompts, read_prompts
 from servetune.tuner.spaces.graphs import default_sizes
+from servetune.tuner.traffic.bundled import gsm8k_training_prompts
+from servetune.tuner.traffic.files import read_traffic
+from servetune.tuner.traffic.workloads import check_fits, token_ids
 from servetune.tuner.trial import Trial
 from servetune.tuner.worker.engines import Engines, decoding_role
 from servetune.tuner.worker.loop import Report
-from servetune.tuner.workloads import check_fits, token_ids
 
 # Requests start together in waves. Topping a wave up would turn most steps into eager prefill steps.
 _WAVE = {"cuda": 1024, "cpu": 32}
@@ -30,7 +31,8 @@ class HeadTraining:
         if any(heads % count for count in self._kv_heads):
             choices = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
             raise BadInput(f"train.kv_heads must divide the target's {heads} heads. Choose from {choices}.")
-        prompts = read_prompts(train.prompts, "train.prompts") if train.prompts else gsm8k_training_prompts()
+        file = train.prompts and read_traffic(train.prompts, "train.prompts", with_times=False)
+        prompts = file.prompts if file else gsm8k_training_prompts()
         self._prompts = []
         for prompt in prompts[: train.max_prompts]:
             self._prompts.append(token_ids(prompt, config.workload, source))

@@ -17,11 +17,13 @@ from servetune.kernels.gemm_replay import GemmReplay
 from servetune.kernels.gemm_tiles import Activations, Shape, Tile
 from servetune.kernels.gemm_trial import GemmTrial, WrongResult, source_digest
 from servetune.kernels.launch import describe_gpu
+from servetune.kernels.timing import copy_bytes_per_ms
 from servetune.runtime.errors import BadInput
 from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.backends.base import EngineSpeed, Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
+from servetune.tuner.traffic.workloads import workload_notes
 from servetune.tuner.trial import Environment, Failure, Measurement, SizeCost, Tiles, Trial
 from servetune.tuner.worker.engine_bench import bench_engine, checked_context
 from servetune.tuner.worker.engines import Engines
@@ -79,7 +81,8 @@ class Host:
             return self._engines[config.model]
 
         self._servings.append(Serving(config, self._source, engines, self._environment, self._report))
-        return replace(self._servings[-1].describe(), index=len(self._servings) - 1)
+        facts: dict[str, Any] = {"stored_mxfp8": self._source.stored_mxfp8, "notes": workload_notes(config)}
+        return replace(self._servings[-1].describe(), index=len(self._servings) - 1, **facts)
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
         self._gemm_trials.clear()
@@ -123,8 +126,10 @@ class Host:
         head.export(folder)
 
     def decode(self, outputs: list[list[int]]) -> list[str] | None:
-        tokenizer = self._source.tokenizer
-        return None if tokenizer is None else tokenizer.batch_decode(outputs, skip_special_tokens=True)
+        return self._source.decode(outputs)
+
+    def copy_bandwidth(self) -> float:
+        return copy_bytes_per_ms(torch.device("cuda")) / 1e6
 
     def compile_tiles(self, tiles: Tiles) -> None:
         precompile(tiles, torch.device("cuda"))

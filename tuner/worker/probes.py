@@ -13,10 +13,10 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.teacher_forcing import run_over
 from servetune.tuner.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
 from servetune.tuner.config import Config
+from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trial import RequestRecord
 from servetune.tuner.worker.engines import KV_DTYPES
 from servetune.tuner.worker.loop import Report
-from servetune.tuner.workloads import Conversation
 
 _LOGIT_ROWS = 256  # at a time, since a row is as wide as the vocabulary
 

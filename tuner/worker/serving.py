@@ -4,7 +4,6 @@ import resource
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,15 +18,13 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.step_costs import step_costs
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.config import Config
+from servetune.tuner.traffic.workloads import arrival_times, build_conversations, prompts_digest, warm_up_of
 from servetune.tuner.trial import Environment, Failure, GemmUse, KVUse, Measurement, SizeCost, Steps, Trial
 from servetune.tuner.worker.clients import Server, run_clients
 from servetune.tuner.worker.engines import Engines, decoding_role, generation_role_type
 from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.probes import Probes
-from servetune.tuner.workloads import Conversation, arrival_times, build_conversations, prompts_digest
-
-_WARM_UP_TOKENS = 4
 
 
 class Serving:
@@ -62,10 +59,7 @@ class Serving:
         config, workload = trial.config, trial.config.workload
         arrivals = arrival_times(workload, config.seed)
         with self._server(trial) as (server, engine, capacity):
-            brief = [
-                Conversation(replace(c.opening, max_tokens=min(c.opening.max_tokens, _WARM_UP_TOKENS)))
-                for c in self._conversations[: workload.warm_up]
-            ]
+            brief = warm_up_of(self._conversations, workload.warm_up)
             run_clients(server, brief, workload.concurrency, lambda _: self._report(0))
             engine.counts = counts = StepCounts()
             if isinstance(server, GenerationRole):

@@ -1,4 +1,4 @@
-"""Prompt files and tile tables."""
+"""Tile tables."""
 
 import json
 from dataclasses import replace
@@ -7,12 +7,9 @@ import pytest
 
 from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
 from servetune.runtime.errors import BadInput
-from servetune.tuner import prompt_files
-from servetune.tuner.prompt_files import read_prompts
 from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
 from servetune.tuner.trial import Environment
 
-CLEAN = '{"prompt": "a\u2028é"}\n{"prompt_token_ids": [1, 2], "text": "ignored"}\n'
 VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
 H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), VERSIONS)
 TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "torch": "2.11", "triton": "3.6.0",
@@ -21,34 +18,6 @@ TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "torch": "2.11", "triton": "
    "tile": {"design": "diagonal", "block_m": 8, "block_n": 64, "unroll": 1,
             "split_k": 2, "warps": 4, "stages": 3}}
 ]}"""
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n"), CLEAN.strip()],
-)
-def test_prompt_files_as_people_save_them(saved, tmp_path):
-    (tmp_path / "p").write_bytes(saved.encode())
-    assert [prompt.content for prompt in read_prompts(tmp_path / "p")] == ["a\u2028é", [1, 2]]
-
-
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [
-        (b"", "is empty"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (b'{"prompt": "a"}\n\nhello', "line 3 is not JSON"),
-        (b'{"question": "a"}', "line 1 holds no prompt"),
-        (b'{"prompt": ""}', "line 1 holds no prompt"),
-        (b'{"prompt": "a", "prompt_token_ids": [1.5]}', "line 1 holds no prompt"),
-        (b"x" * 1001, "is over"),
-    ],
-)
-def test_bad_prompt_files(saved, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 1000)
-    (tmp_path / "p").write_bytes(saved)
-    with pytest.raises(BadInput, match=message):
-        read_prompts(tmp_path / "p")
 
 
 def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):

@@ -1,0 +1,2 @@
+# Any OpenAI-compatible server at backend.url. It gives no acceptance counts.
+name: openai

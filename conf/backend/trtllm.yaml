@@ -1,0 +1,2 @@
+# TensorRT-LLM: the server at backend.url, or else one that is started for each trial.
+name: trtllm

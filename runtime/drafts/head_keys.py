@@ -1,0 +1,20 @@
+"""What a head's config.json says that needs no torch to read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# Marks a head whose matrices are int8 with a scale for each row, and whose lm_head is the target's rows.
+COMPACT_KEY, COMPACT_FORMAT = "servetune_compact_format", 1
+_TAPS_KEY, _NESTED_KEY = "eagle_aux_hidden_state_layer_ids", "eagle_config"
+
+
+def declared_taps(stored: Mapping[str, Any]) -> list[int] | None:
+    """The target layers whose input the head reads. The nested ids count layer outputs."""
+    nested = (stored.get(_NESTED_KEY) or {}).get(_TAPS_KEY)
+    return stored.get(_TAPS_KEY) or ([index + 1 for index in nested] if nested else None)
+
+
+def with_taps(stored: Mapping[str, Any], taps: Sequence[int]) -> dict[str, Any]:
+    """In both places: vLLM reads the first, and SGLang the nested one."""
+    nested = {**(stored.get(_NESTED_KEY) or {}), _TAPS_KEY: [index - 1 for index in taps]}
+    return {**stored, _TAPS_KEY: list(taps), _NESTED_KEY: nested}

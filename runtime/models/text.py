@@ -1,0 +1,49 @@
+"""What it takes to write requests for a model, whichever engine serves it."""
+
+from functools import cached_property
+from typing import Any
+
+from servetune.runtime.errors import BadInput
+from servetune.runtime.models.stored import StoredConfig
+
+_NO_LIMIT = 1 << 30
+
+
+class ModelText(StoredConfig):
+    @property
+    def context_limit(self) -> int:
+        return self._setting("max_position_embeddings") or _NO_LIMIT
+
+    @property
+    def vocab_size(self) -> int:
+        if type(size := self._setting("vocab_size")) is not int:
+            raise BadInput(f"model.path: the config.json of {self._files.path} has no vocab_size. Add it.")
+        return size
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        stop = self._optional("generation_config.json").get("eos_token_id", self._setting("eos_token_id"))
+        return frozenset(stop if isinstance(stop, list) else [] if stop is None else [stop])
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        # Without these files transformers builds an empty tokenizer rather than fail.
+        if not any(self._files.find(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            return None
+        from transformers import AutoTokenizer  # seconds, which token ids do not need
+
+        try:
+            return AutoTokenizer.from_pretrained(self._files.path, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise BadInput(
+                f"model.path: the tokenizer of {self._files.path} cannot be loaded ({error}). Fetch it again."
+            ) from None
+
+    def decode(self, outputs: list[list[int]]) -> list[str] | None:
+        """None if the model has no tokenizer."""
+        return (
+            None if self.tokenizer is None else self.tokenizer.batch_decode(outputs, skip_special_tokens=True)
+        )
+
+    def _setting(self, name: str) -> Any:
+        return (self._stored | (self._stored.get("text_config") or {})).get(name)

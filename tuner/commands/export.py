@@ -1,0 +1,119 @@
+"""`servetune export`: a finished run's config, as the files that another engine starts from."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import servetune
+from servetune.runtime.errors import BadInput
+from servetune.runtime.models.stored import StoredConfig
+from servetune.tuner import auto, hydra_app, run_folder
+from servetune.tuner.backends.builtin import expand_head
+from servetune.tuner.combinations import check_ranks
+from servetune.tuner.config import UNMEASURED, Config, flatten
+from servetune.tuner.console import results, say
+from servetune.tuner.exports.deployment import Deployment
+from servetune.tuner.exports.engines import (
+    EXPORTERS,
+    checked_version,
+    export_for,
+    file_name,
+    launch_script,
+    write_settings,
+)
+from servetune.tuner.exports.heads import servable_head
+from servetune.tuner.exports.source import Source, exportable
+from servetune.tuner.overrides import as_typed
+
+PROVENANCE_FORMAT = 1
+# What may differ where the config is deployed.
+_CHANGEABLE = (
+    *("model.path", "draft.path", "parallel.tp", "parallel.ep", "parallel.attention_dp"),
+    *("context.tp", "context.ep", "context.attention_dp"),
+)
+
+
+def run(given: Mapping[str, Any]) -> None:
+    own = auto.settle(given)
+    request, out = own.export, own.out
+    if not (request.source and request.target):
+        raise BadInput(
+            "`export` needs a run and an engine. For example: export.from=RUN_FOLDER export.target=vllm"
+        )
+    exporter = EXPORTERS[request.target]
+    version = checked_version(exporter, request.version, "export.version")
+    source = exportable(request.source, request.config, given)
+    config, changes = _deployed(source, own)
+    run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
+
+    moved = "model.path" in changes and Path(config.model.path).is_dir()
+    stored_mxfp8 = StoredConfig(config.model.path).stored_mxfp8 if moved else source.result["stored_mxfp8"]
+    deployment = Deployment(config, None, stored_mxfp8)
+    expand = partial(expand_head, config if moved else source.config)
+    export = export_for(
+        exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version
+    )
+    warnings = [
+        *source.warnings,
+        *(f"{key}={as_typed(value)} was not measured." for key, value in changes.items()),
+    ]
+    heading = f"For {exporter.title} {version}, from servetune {servetune.__version__}. {source.summary}"
+
+    out.mkdir(parents=True, exist_ok=True)
+    remarks = [*(f"WARNING: {warning}" for warning in warnings), heading]
+    files = [
+        write_settings(out / file_name(exporter, program), program.settings, [*remarks, *export.caveats])
+        for program in export.programs
+        if program.settings
+    ]
+    script = run_folder.write(out / "launch.sh", launch_script(exporter, export, remarks))
+    script.chmod(0o755)
+    provenance = {
+        "format": PROVENANCE_FORMAT,
+        "servetune": servetune.__version__,
+        "engine": {"name": exporter.name, "version": str(version)},
+        "files": [file.name for file in files],
+        "source": source.provenance,
+        "config": config.of_a_trial(),
+        "changes": changes,
+        "warnings": warnings,
+        "not_expressed": export.caveats,
+    }
+    run_folder.write_json(out / "provenance.json", provenance)
+    for caveat in export.caveats:
+        say(caveat, "yellow")
+    for warning in warnings:
+        results.print(f"WARNING: {warning}", style="bold red")
+    results.print(
+        "\n".join(
+            [heading, *(f"Wrote:    {file}" for file in files), f"Start it: {shlex.quote(str(script))}"]
+        )
+    )
+
+
+def _deployed(source: Source, own: Config) -> tuple[Config, dict[str, Any]]:
+    """The run's config with the keys that were typed beside `export`, and those that changed it."""
+    typed = [
+        key for key in hydra_app.typed_keys() if key.partition(".")[0] not in (*UNMEASURED, "home", "out")
+    ]
+    if fixed := [key for key in typed if key not in _CHANGEABLE and not key.startswith("hydra")]:
+        raise BadInput(
+            f"{fixed[0]}: an export holds what was measured. Measure that first. Here, only "
+            f"{', '.join(_CHANGEABLE)} may differ."
+        )
+    before, wanted = flatten(source.config.plain()), flatten(own.plain())
+    changes = {key: wanted[key] for key in typed if key in _CHANGEABLE and wanted[key] != before[key]}
+    for name in ("tp", "ep", "attention_dp"):  # the context role follows, as it does in a run
+        follows = (
+            before[f"context.{name}"] == before[f"parallel.{name}"] and source.config.arm.name != "aggregated"
+        )
+        if follows and f"parallel.{name}" in changes and f"context.{name}" not in typed:
+            changes[f"context.{name}"] = changes[f"parallel.{name}"]
+    if "draft.path" in changes and source.config.draft.name == "none":
+        raise BadInput("draft.path: the run had no draft. Measure one with this head first.")
+    config = source.config.changed(changes | ({"draft.name": "eagle3"} if "draft.path" in changes else {}))
+    check_ranks(config)
+    return config, changes

@@ -1,0 +1,131 @@
+"""What an exporter takes and gives."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from packaging.version import Version
+
+from servetune.tuner.config import Config, ParallelConfig
+from servetune.tuner.exports.heads import Head
+
+HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Role:
+    name: Literal["aggregated", "context", "generation"]
+    port: int
+    ranks: ParallelConfig
+    max_batch: int
+    prefill_chunk: int
+    page_size: int
+    pages: int | None
+    graph_sizes: tuple[int, ...]
+    prefill_graphs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    config: Config
+    head: Head | None
+    stored_mxfp8: bool
+    port: int = 8000
+
+    @property
+    def roles(self) -> list[Role]:
+        config = self.config
+        engine, own, kv = config.engine, config.context, config.kv
+        # No engine captures a size above its batch limit, so the limit stands in for such a size.
+        sizes = tuple(sorted({min(size, engine.max_batch) for size in config.graphs.batch_sizes}))
+        decoding = config.parallel, engine.max_batch, engine.prefill_chunk, kv.page_size, kv.pages, sizes
+        if config.arm.name == "aggregated":
+            return [Role("aggregated", self.port, *decoding, engine.prefill_graphs)]
+        prefilling = own, own.max_batch, own.prefill_chunk, own.page_size, own.kv_pages, ()
+        return [
+            Role("context", self.port + 1, *prefilling, engine.prefill_graphs),
+            Role("generation", self.port + 2, *decoding, ()),
+        ]
+
+    @property
+    def quantizes_on_load(self) -> bool:
+        return self.config.model.quantization == "mxfp8" and not self.stored_mxfp8
+
+    @property
+    def dtype(self) -> str | None:
+        """A CPU's float32 is no choice for a GPU."""
+        return (
+            None
+            if (self.config.device, self.config.model.dtype) == ("cpu", "float32")
+            else self.config.model.dtype
+        )
+
+    @property
+    def kv_dtype(self) -> str | None:
+        """For vLLM and SGLang, whose `auto` takes an FP8 cache from a checkpoint that declares one."""
+        return (
+            "fp8_e4m3" if self.config.kv.dtype == "fp8" else "bfloat16" if self.dtype == "bfloat16" else None
+        )
+
+    def step_tokens(self, role: Role) -> int:
+        """Our chunk counts prompt tokens alone. A budget for a whole step counts the decoding rows too."""
+        return role.prefill_chunk + role.max_batch * (1 + self.config.draft.tokens)
+
+    def caveats(self) -> Iterator[str]:
+        """What no engine can express."""
+        config = self.config
+        if config.model.quantization == "mxfp8":
+            yield (
+                "Tiles serve only servetune's GEMM kernel. The engine runs its own, so no gain from tiles "
+                "carries over, and its kernel decides whether activations are rounded (gemm.activations). "
+                "servetune.ops offers the tuned kernel to PyTorch code."
+            )
+        elif self.stored_mxfp8:
+            yield "model.quantization=none: the engine serves this MXFP8 checkpoint without widening it."
+        if not self.dtype:
+            yield "model.dtype: float32 was the CPU's, so the type is left to the engine."
+        if config.kv.dtype not in ("fp8", config.model.dtype):
+            yield f"kv.dtype={config.kv.dtype}: the engine keeps KV in the model's type."
+        if self.head:
+            yield f"draft.kv={config.draft.kv}: the engine places the draft's KV itself."
+        if above := [size for size in config.graphs.batch_sizes if size > config.engine.max_batch]:
+            yield f"graphs.batch_sizes: {above} lie above engine.max_batch, which is captured in their place."
+
+
+@dataclass(frozen=True)
+class Program:
+    """One process. Its command is `start`, then `arguments`, in which {config} is its file's path."""
+
+    role: str
+    settings: dict[str, Any] | None
+    start: tuple[str, ...]
+    arguments: tuple[str, ...]
+    gpus: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Export:
+    programs: list[Program]
+    caveats: list[str]
+
+
+@dataclass(frozen=True)
+class Exporter:
+    name: str
+    title: str
+    package: str
+    oldest: Version
+    newest: Version
+    export: Callable[[Deployment, Version], Export]
+    random_weights: tuple[str, ...]  # the flags that make it skip the checkpoint; () if it has none
+
+
+def release(version: Version) -> tuple[int, ...]:
+    """A release candidate has its release's fields."""
+    return (*version.release, 0)[:3]
+
+
+def stated(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without None and False. A flag takes None for the text "None", and vLLM 0.26 skips a False."""
+    return {key: value for key, value in settings.items() if value is not None and value is not False}

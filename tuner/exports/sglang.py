@@ -1,0 +1,102 @@
+"""`sglang.launch_server --config`."""
+
+from typing import Any
+
+from packaging.version import Version
+
+from servetune.tuner.exports.deployment import (
+    HOST,
+    Deployment,
+    Export,
+    Exporter,
+    Program,
+    Role,
+    release,
+    stated,
+)
+
+_ATTENTION_DP_SIZE = (0, 5, 22)
+_MODES = {"context": "prefill", "generation": "decode"}
+_BOOTSTRAP_PORT = 8998
+
+
+def _export(deployment: Deployment, version: Version) -> Export:
+    caveats = ["kv.memory_fraction: mem-fraction-static counts the weights too, so it is left to SGLang."]
+    roles, head = deployment.roles, deployment.head
+    if head and head.is_speculators:
+        caveats.append("draft.path: this head is in the speculators layout, which is vLLM's.")
+    if head and len(roles) == 1:
+        caveats.append("With a head, SGLang runs prompt chunks and decoding requests in separate steps.")
+    start = ("python3", "-m", "sglang.launch_server")
+    programs = [
+        Program(
+            r.name, _settings(deployment, r, version, caveats), start, ("--config", "{config}"), r.ranks.tp
+        )
+        for r in roles
+    ]
+    if len(roles) > 1:
+        prefill, decode = (f"http://{HOST}:{role.port}" for role in roles)
+        arguments = ("--pd-disaggregation", "--prefill", prefill, str(_BOOTSTRAP_PORT), "--decode", decode)
+        address = ("--host", HOST, "--port", str(deployment.port))
+        router = ("python3", "-m", "sglang_router.launch_router")
+        programs.append(Program("router", None, router, (*arguments, *address)))
+        caveats.append("The roles need the packages mooncake-transfer-engine and sglang-router.")
+    return Export(programs, caveats)
+
+
+def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
+    config, head, ranks = deployment.config, deployment.head, role.ranks
+    page = config.kv.page_size
+    if page != role.page_size:
+        caveats.append(f"context.page_size: both roles need pages of one size, and get {page} tokens.")
+    if (chunk := -(-role.prefill_chunk // page) * page) != role.prefill_chunk:
+        caveats.append(f"A prefill chunk of {role.prefill_chunk} is rounded up to whole pages: {chunk}.")
+    replicas = ranks.tp if ranks.attention_dp else 1  # SGLang divides its limits among them
+    data_parallel = (
+        {"attn-dp-size": replicas}
+        if release(version) >= _ATTENTION_DP_SIZE
+        else {"enable-dp-attention": True, "dp-size": replicas}
+    )
+    drafting = head and {
+        "speculative-algorithm": "EAGLE3",
+        "speculative-draft-model-path": head.path,
+        "speculative-num-steps": config.draft.length,
+        "speculative-eagle-topk": 1,
+        "speculative-num-draft-tokens": config.draft.length + 1,
+        # It would take the target's.
+        "speculative-draft-model-quantization": "unquant" if config.model.quantization != "none" else None,
+    }
+    return stated(
+        {
+            "model-path": config.model.path,
+            "host": HOST,
+            "port": role.port,
+            "dtype": deployment.dtype,
+            "quantization": "mxfp8" if deployment.quantizes_on_load else None,
+            "tp-size": ranks.tp,
+            "ep-size": ranks.ep,
+            **(data_parallel if replicas > 1 else {}),
+            "max-running-requests": role.max_batch * replicas,
+            "chunked-prefill-size": chunk * replicas,
+            "enable-mixed-chunk": role.name == "aggregated" and not head,
+            "disable-radix-cache": True,
+            "sampling-defaults": "openai",  # or the checkpoint's top_k and penalties would apply
+            "kv-cache-dtype": deployment.kv_dtype,
+            "page-size": page,
+            "max-total-tokens": role.pages and role.pages * role.page_size,
+            "cuda-graph-bs-decode": list(role.graph_sizes) or None,
+            "disable-decode-cuda-graph": not role.graph_sizes,
+            "disable-cuda-graph-padding": bool(role.graph_sizes) and not config.graphs.padding,
+            "cuda-graph-bs-prefill": list(role.prefill_graphs) or None,
+            "disable-prefill-cuda-graph": not role.prefill_graphs,
+            **(drafting or {}),
+            "disaggregation-mode": _MODES.get(role.name),
+            "disaggregation-bootstrap-port": _BOOTSTRAP_PORT if role.name == "context" else None,
+            "enable-metrics": True,
+        }
+    )
+
+
+SGLANG = Exporter(
+    "sglang", "SGLang", "sglang", Version("0.5.14"), Version("1.0.1"), _export, ("--load-format", "dummy")
+)

@@ -1,0 +1,87 @@
+"""`trtllm-serve MODEL --config`. It refuses a key that it does not know."""
+
+from typing import Any
+
+from packaging.version import Version
+
+from servetune.tuner.exports.deployment import HOST, Deployment, Export, Exporter, Program, Role, release
+
+_EAGLE3_BY_NAME = (1, 3, 0)
+_PREFILL_GRAPH_KEYS = (1, 4, 0)
+
+
+def _export(deployment: Deployment, version: Version) -> Export:
+    config, roles, head = deployment.config, deployment.roles, deployment.head
+    caveats = []
+    if deployment.quantizes_on_load:
+        caveats.append(
+            "model.quantization=mxfp8: TensorRT-LLM does not quantise on load, and serves this checkpoint "
+            "unquantised. Name an MXFP8 one."
+        )
+    if head and head.is_speculators:
+        caveats.append("draft.path: this head is in the speculators layout, which is vLLM's.")
+    programs = [
+        Program(
+            role.name,
+            _settings(deployment, role, version, caveats),
+            ("trtllm-serve",),
+            (config.model.path, "--config", "{config}", "--host", HOST, "--port", str(role.port)),
+            role.ranks.tp,
+        )
+        for role in roles
+    ]
+    if len(roles) > 1:
+        servers = {f"{r.name}_servers": {"num_instances": 1, "urls": [f"{HOST}:{r.port}"]} for r in roles}
+        settings = {"hostname": HOST, "port": deployment.port, **servers}
+        # By default it waits three minutes for the roles, which a large model exceeds.
+        arguments = ("disaggregated", "-c", "{config}", "-t", str(round(config.backend.start_timeout_s)))
+        programs.append(Program("router", settings, ("trtllm-serve",), arguments))
+    return Export(programs, caveats)
+
+
+def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
+    config, ranks = deployment.config, role.ranks
+    block = max(1 << (config.kv.page_size - 1).bit_length(), 2)
+    if block != role.page_size:
+        caveats.append(f"A page of {role.page_size} tokens: TensorRT-LLM's blocks hold {block}.")
+    graphs = {"batch_sizes": list(role.graph_sizes), "enable_padding": config.graphs.padding}
+    settings: dict[str, Any] = {
+        "dtype": deployment.dtype or "auto",
+        "tensor_parallel_size": ranks.tp,
+        "moe_expert_parallel_size": ranks.ep,
+        "enable_attention_dp": ranks.attention_dp,
+        "max_batch_size": role.max_batch,
+        # A chunk is cut down to whole blocks, so the budget must leave room for one.
+        "max_num_tokens": deployment.step_tokens(role) + max(block - role.prefill_chunk, 0),
+        "enable_chunked_prefill": True,
+        "kv_cache_config": {
+            "enable_block_reuse": False,
+            "dtype": "fp8" if config.kv.dtype == "fp8" else "auto",
+            "tokens_per_block": block,
+            "free_gpu_memory_fraction": config.kv.memory_fraction,
+            **({"max_tokens": role.pages * role.page_size} if role.pages else {}),
+        },
+        "cuda_graph_config": graphs if role.graph_sizes else None,  # an empty list would mean the default one
+        "return_perf_metrics": True,  # which serves the counters
+    }
+    if (tokens := list(role.prefill_graphs)) and release(version) >= _PREFILL_GRAPH_KEYS:
+        settings |= {"prefill_cuda_graph_backend": "piecewise", "prefill_capture_num_tokens": tokens}
+    elif tokens:
+        settings["torch_compile_config"] = {"enable_piecewise_cuda_graph": True, "capture_num_tokens": tokens}
+    if head := deployment.head:
+        is_new = release(version) >= _EAGLE3_BY_NAME
+        settings["speculative_config"] = {
+            "decoding_type": "Eagle3" if is_new else "Eagle",
+            "speculative_model" if is_new else "speculative_model_dir": head.path,
+            "max_draft_len": config.draft.length,
+            # It counts layer outputs.
+            **({"eagle3_layers_to_capture": [tap - 1 for tap in head.taps]} if head.taps else {}),
+        }
+    if role.name != "aggregated":
+        settings["cache_transceiver_config"] = {"backend": "DEFAULT"}
+    if role.name == "context":
+        settings["disable_overlap_scheduler"] = True  # releases before 1.3 need it
+    return settings
+
+
+TRTLLM = Exporter("trtllm", "TensorRT-LLM", "tensorrt_llm", Version("1.2.0"), Version("1.4.0"), _export, ())

@@ -1,0 +1,123 @@
+"""`vllm serve --config`."""
+
+from typing import Any
+
+from packaging.version import Version
+
+from servetune.tuner.exports.deployment import (
+    HOST,
+    Deployment,
+    Export,
+    Exporter,
+    Program,
+    Role,
+    release,
+    stated,
+)
+
+_PER_REQUEST_COUNTS = (0, 29, 0)
+_SIZES_IN_REQUESTS = (0, 34, 0)
+_KV_ROLES = {"context": "kv_producer", "generation": "kv_consumer"}
+_GRAPH_MODES = {
+    (True, True): "FULL_AND_PIECEWISE",
+    (True, False): "FULL_DECODE_ONLY",
+    (False, True): "PIECEWISE",
+    (False, False): "NONE",
+}
+
+
+def _export(deployment: Deployment, version: Version) -> Export:
+    config = deployment.config
+    caveats = ["kv.memory_fraction: gpu-memory-utilization is a share of all memory, the weights' included."]
+    if config.graphs.batch_sizes and not config.graphs.padding:
+        caveats.append("graphs.padding=false: vLLM always pads a batch up to the next size.")
+    if deployment.head and config.draft.length > 1 and release(version) >= _SIZES_IN_REQUESTS:
+        caveats.append(
+            "graphs.batch_sizes: the head's one-token steps keep vLLM's own sizes, 1 and 2 among them."
+        )
+    programs = [
+        Program(
+            role.name,
+            _settings(deployment, role, version, caveats),
+            ("vllm", "serve"),
+            ("--config", "{config}"),
+            role.ranks.tp,
+            # Two roles on one host would meet on NIXL's default port.
+            {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(5600 + 100 * index)} if role.name in _KV_ROLES else {},
+        )
+        for index, role in enumerate(deployment.roles)
+    ]
+    if len(programs) > 1:
+        caveats.append("The roles need the nixl package, and a prefill/decode proxy. vLLM's wheel has none.")
+    return Export(programs, caveats)
+
+
+def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
+    config, head, ranks = deployment.config, deployment.head, role.ranks
+    # NIXL needs one block size on both sides, and FlashAttention a multiple of 16.
+    block = config.kv.page_size if config.kv.page_size % 16 == 0 else 16
+    if block != role.page_size:
+        caveats.append(f"A page of {role.page_size} tokens: vLLM's blocks hold {block}.")
+    if ranks.ep not in (1, ranks.tp):
+        caveats.append(f"ep={ranks.ep}: vLLM spreads experts over all {ranks.tp} ranks, or over none.")
+    drafting = head and {
+        "method": "eagle3",
+        "model": head.path,
+        "num_speculative_tokens": config.draft.length,
+    }
+    return stated(
+        {
+            "model": config.model.path,
+            "host": HOST,
+            "port": role.port,
+            "dtype": deployment.dtype,
+            "quantization": "mxfp8" if deployment.quantizes_on_load else None,
+            "tensor-parallel-size": 1 if ranks.attention_dp else ranks.tp,
+            "data-parallel-size": ranks.tp if ranks.attention_dp else None,
+            "enable-expert-parallel": ranks.ep > 1,
+            "max-num-seqs": role.max_batch,
+            "max-num-batched-tokens": deployment.step_tokens(role),
+            "enable-chunked-prefill": True,
+            "no-enable-prefix-caching": True,
+            "generation-config": "vllm",  # or the checkpoint's top_k and penalties would apply
+            "kv-cache-dtype": deployment.kv_dtype,
+            "block-size": block,
+            "gpu-memory-utilization": config.kv.memory_fraction,
+            # vLLM keeps one block for padding.
+            "num-gpu-blocks-override": role.pages and -(-role.pages * role.page_size // block) + 1,
+            "compilation-config": _graphs(role, 1 + config.draft.tokens, version, caveats),
+            "speculative-config": drafting,
+            "per-request-spec-decode-metrics": "summary"
+            if head and release(version) >= _PER_REQUEST_COUNTS
+            else None,
+            "kv-transfer-config": {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role.name]}
+            if role.name in _KV_ROLES
+            else None,
+        }
+    )
+
+
+def _graphs(role: Role, width: int, version: Version, caveats: list[str]) -> dict[str, Any]:
+    """`width` is the tokens of one request in a decode step."""
+    most = role.prefill_chunk + role.max_batch * width
+    prefill = [tokens for tokens in role.prefill_graphs if tokens <= most]
+    graphs: dict[str, Any] = {"cudagraph_mode": _GRAPH_MODES[bool(role.graph_sizes), bool(prefill)]}
+    if not (role.graph_sizes or prefill):
+        return graphs
+    if release(version) >= _SIZES_IN_REQUESTS:
+        return graphs | {
+            "decode_cudagraph_capture_request_sizes": list(role.graph_sizes),
+            "prefill_cudagraph_capture_token_sizes": prefill,
+        }
+    # One list of token counts serves both kinds, and any count that a decode batch can reach becomes a
+    # decode graph. vLLM rounds each count up to whole requests.
+    reach = role.max_batch * width if role.graph_sizes else 0
+    if shared := [tokens for tokens in prefill if tokens <= reach]:
+        caveats.append(f"engine.prefill_graphs: {shared} are left out, as they would add decode sizes too.")
+    whole = {min(-(-tokens // width), most // width) * width for tokens in prefill if tokens > reach}
+    return graphs | {"cudagraph_capture_sizes": sorted({size * width for size in role.graph_sizes} | whole)}
+
+
+VLLM = Exporter(
+    "vllm", "vLLM", "vllm", Version("0.26.0"), Version("0.35.0"), _export, ("--load-format", "dummy")
+)
