@@ -1,0 +1,78 @@
+"""Hands exported files to an engine's own argument code, and prints what it made of them. It needs no GPU.
+
+    ENGINE_ENVIRONMENT/bin/python tests/benchmarks/parse_exports.py EXPORT_FOLDER/vllm*.yaml
+
+Both engines ask the device for a few facts while they settle their arguments. An H100's answers stand in.
+"""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import yaml
+
+H100_BYTES = 80 << 30
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+
+
+def parse_vllm(file):
+    for library in ("_C", "_C_stable_libtorch", "vllm_flash_attn._vllm_fa3_C"):  # they link to the driver
+        sys.modules.setdefault(f"vllm.{library}", SimpleNamespace())
+    torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda _: True
+    torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: True
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    class H100(NonNvmlCudaPlatform):
+        get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
+        get_device_name = classmethod(lambda *_, **__: "NVIDIA H100 80GB HBM3")
+        get_device_total_memory = classmethod(lambda *_, **__: H100_BYTES)
+        device_count = classmethod(lambda _: 8)
+
+    vllm.platforms._current_platform = H100()
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.model_executor.models import registry
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # another process would lack the stand-ins
+    parser, serve = FlexibleArgumentParser(), ServeSubcommand()
+    serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    arguments = parser.parse_args(["serve", "--config", file])
+    serve.validate(arguments)
+    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    graphs, drafts, ranks = config.compilation_config, config.speculative_config, config.parallel_config
+    return {
+        "graph mode": graphs.cudagraph_mode.name,
+        "decode requests": getattr(graphs, "decode_cudagraph_capture_request_sizes", None),
+        "tokens": getattr(graphs, "prefill_cudagraph_capture_token_sizes", None)
+        or graphs.cudagraph_capture_sizes,
+        "drafts": drafts and (drafts.method, drafts.num_speculative_tokens),
+        "prefix caching": config.cache_config.enable_prefix_caching,
+        "KV": config.cache_config.cache_dtype,
+        "quantization": config.model_config.quantization,
+        "limits": (config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens),
+        "tp, dp": (ranks.tensor_parallel_size, ranks.data_parallel_size),
+        "role": config.kv_transfer_config and config.kv_transfer_config.kv_role,
+    }
+
+
+def parse_sglang(file):
+    from sglang.srt.server_args import prepare_server_args
+
+    arguments = prepare_server_args(["--config", file, "--device", "cuda"])
+    arguments.resolve_once()
+    arguments.check_server_args()
+    settled = arguments.resolved_dict()
+    # The file's keys as SGLang settled them: it may overrule one.
+    given = {key.replace("-", "_"): value for key, value in yaml.safe_load(Path(file).read_text()).items()}
+    overruled = {key: settled.get(key) for key, value in given.items() if settled.get(key) != value}
+    return {"graphs": settled["cuda_graph_config"], "overruled": overruled}
+
+
+if __name__ == "__main__":
+    for file in sys.argv[1:]:
+        print(file, (parse_vllm if Path(file).name.startswith("vllm") else parse_sglang)(file), flush=True)
