@@ -37,7 +37,7 @@ def attention_kernel(
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # late queries have the most keys, so they start first
     kv_head, split = tl.program_id(1), tl.program_id(2)
     await_earlier_kernels(CHAINED)
-    row = _row_of(block, query_starts, row_count, GROUP, BLOCK_Q)
+    row = row_of(block, query_starts, row_count, GROUP, BLOCK_Q)
     start = tl.load(query_starts + row)
     query_length = tl.load(query_starts + row + 1) - start
     cached = tl.load(context_lengths + row) - query_length
@@ -54,9 +54,7 @@ def attention_kernel(
     query_offsets = head[:, None] * DIM + d[None, :]
     live_pair = pair < query_length * GROUP
     live = live_pair[:, None] & (d[None, :] < DIM)
-    q = tl.load(queries + query_offsets, mask=live, other=0.0)
-    if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
-        q = q.to(tl.float16)  # one instruction turns FP8 into float16, and several into bfloat16
+    q = in_type_for(keys, tl.load(queries + query_offsets, mask=live, other=0.0))
 
     # A finite peak, since a query may see no key of this split.
     peak = tl.full((BLOCK_Q,), -1e30, tl.float32)
@@ -73,13 +71,20 @@ def attention_kernel(
     )
     if partials is not None:  # noqa: SIM102 (this condition is settled at compile time)
         if share < visible:
-            parts, splits = _store_split(peak, mass, total, live_pair, partials), tl.cdiv(visible, share)
+            parts, splits = store_split(peak, mass, total, live_pair, partials), tl.cdiv(visible, share)
             if arrives_last(arrivals + block * KV_HEADS + kv_head, splits):
                 _store_result(
-                    out + query_offsets, _merged(parts, splits, live_pair, PADDED_DIM), live, TO_MXFP8
+                    out + query_offsets, merged(parts, splits, live_pair, PADDED_DIM), live, TO_MXFP8
                 )
             return
     _store_result(out + query_offsets, total / mass[:, None], live, TO_MXFP8)
+
+
+@triton.jit
+def in_type_for(keys: tl.tensor, q: tl.tensor) -> tl.tensor:
+    if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # one instruction turns FP8 into float16, and several into bfloat16
+    return q
 
 
 @triton.jit
@@ -88,7 +93,7 @@ def _store_result(target: tl.tensor, result: tl.tensor, live: tl.tensor, TO_MXFP
 
 
 @triton.jit
-def _row_of(
+def row_of(
     block: tl.tensor, query_starts: tl.tensor, row_count: int, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr
 ) -> tl.tensor:
     """Row r owns the blocks from query_starts[r] * GROUP // BLOCK_Q + r on, which is always enough."""
@@ -117,7 +122,6 @@ def _attend(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds the keys from `begin` to `end` to a running softmax. With no positions, all are visible."""
     keys, values, pages = cache
-    peak, mass, total = state
     d = tl.arange(0, q.shape[1])
     for first in range(begin, end, BLOCK_KV):
         position = first + tl.arange(0, BLOCK_KV)
@@ -131,17 +135,24 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if query_position is not None:
             scores = tl.where(position[None, :] <= query_position[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, mass, total
+        state = softmax_step(scores, v, state, SCALE)
+    return state
 
 
 @triton.jit
-def _store_split(
+def softmax_step(
+    scores: tl.tensor, v: tl.tensor, state: tl.tensor, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    peak, mass, total = state
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    return new_peak, mass, tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
+def store_split(
     peak: tl.tensor, mass: tl.tensor, total: tl.tensor, live: tl.tensor, partials: tl.tensor
 ) -> tl.tensor:
     """Stores each pair's weighted mean, then their log masses. Returns where the first split has its own."""
@@ -159,7 +170,7 @@ def _store_split(
 
 
 @triton.jit
-def _merged(parts: tl.tensor, splits: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def merged(parts: tl.tensor, splits: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The mean over all splits, always summed in the same order."""
     PAIRS: tl.constexpr = live.shape[0]
     TOGETHER: tl.constexpr = 64 // PAIRS  # splits whose loads are in flight at once

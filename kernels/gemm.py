@@ -3,13 +3,9 @@
 `activations` belongs to the model. With "mxfp8", x is rounded to MXFP8 first, on every path alike.
 """
 
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import triton
 
 from servetune.kernels import gemm_designs, mxfp8
 from servetune.kernels.gemm_tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Shape, Tile
@@ -55,20 +51,14 @@ def gemm_triton(x: torch.Tensor, weight: Mxfp8, activations: Activations, tile: 
     return out
 
 
-def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> None:
-    """Compiles bf16 kernels on all cores. A tile that does not compile raises when it is first launched."""
-    with (
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
-        triton.AsyncCompileMode(threads, ignore_errors=True),
-    ):
-        for shape, tile in tiles:
-            # Only dtypes, alignment, K and N select a kernel, so one row of each operand will do.
-            x = torch.empty(1, shape.k, dtype=torch.bfloat16, device=device)
-            row = Mxfp8(
-                x.new_empty(1, shape.k, dtype=torch.float8_e4m3fn),
-                x.new_empty(1, shape.k // mxfp8.BLOCK, dtype=torch.uint8),
-            )
-            _launch(row if tile.design in FP8_DESIGNS else x, row, x.new_empty(1, shape.n), tile, warmup=True)
+def compile_tile(shape: Shape, tile: Tile, device: torch.device) -> None:
+    """Only dtypes, alignment, K and N select a kernel, so one row of each operand will do."""
+    x = torch.empty(1, shape.k, dtype=torch.bfloat16, device=device)
+    row = Mxfp8(
+        x.new_empty(1, shape.k, dtype=torch.float8_e4m3fn),
+        x.new_empty(1, shape.k // mxfp8.BLOCK, dtype=torch.uint8),
+    )
+    _launch(row if tile.design in FP8_DESIGNS else x, row, x.new_empty(1, shape.n), tile, warmup=True)
 
 
 def _launch(

@@ -69,11 +69,11 @@ def widen(
             codes = tl.load(weight + n[:, None] * K + k[None, :] + step * STEP)
             if SKINNY:
                 inputs = tl.load(x + m[:, None] * K + k[None, :] + step * STEP)
-                weights = _widened(codes, _scales_by_joins(words, BLOCK_N, WORD), inputs.dtype)
+                weights = widened(codes, scales_by_joins(words, BLOCK_N, WORD), inputs.dtype)
                 total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
             else:
                 inputs = tl.load(x + m[None, :] * K + k[:, None] + step * STEP)
-                weights = _widened(codes, (words[:, None] >> (8 * (k[None, :] // 32))) & 255, inputs.dtype)
+                weights = widened(codes, (words[:, None] >> (8 * (k[None, :] // 32))) & 255, inputs.dtype)
                 total = tl.dot(weights, inputs, total, input_precision="ieee")
     _finish(tl.trans(total) if SKINNY else total, out, partials, arrivals, M, N, BLOCK_M, BLOCK_N, SPLIT)
 
@@ -159,7 +159,7 @@ def scaled(
 
 
 @triton.jit
-def _scales_by_joins(words: tl.tensor, ROWS: tl.constexpr, WORD: tl.constexpr) -> tl.tensor:
+def scales_by_joins(words: tl.tensor, ROWS: tl.constexpr, WORD: tl.constexpr) -> tl.tensor:
     """Each element's scale byte. An arange here would pin the widening to the layout of the load."""
     if WORD == 4:
         scales = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
@@ -172,7 +172,7 @@ def _scales_by_joins(words: tl.tensor, ROWS: tl.constexpr, WORD: tl.constexpr) -
 
 
 @triton.jit
-def _widened(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widened(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE:
         # Byte 0 is the subnormal 2^-127. Byte 255 becomes infinity: as a NaN does, it spoils the sum.
         factors = tl.maximum(scales << 7, 0x40).to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from servetune.kernels import grouped_rules
 from servetune.kernels.gemm_tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Design, Gpu, Shape, Tile
 
 _MAX_ACCUMULATORS_PER_THREAD = 128
@@ -15,15 +16,20 @@ _SMALL_WEIGHT = 8 << 20
 
 def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
     """The tiles worth trying, the default first. Each is right at every M; they are sized for this one."""
-    tiles = dict.fromkeys(
-        [default_tile(shape, gpu), *_hopper_tiles(shape, gpu), *_portable_tiles(shape, gpu)]
+    others = (
+        grouped_rules.candidates(shape.bucket(), gpu)
+        if shape.is_grouped
+        else [*_hopper_tiles(shape, gpu), *_portable_tiles(shape, gpu)]
     )
+    tiles = dict.fromkeys([default_tile(shape, gpu), *others])
     return [tile for tile in tiles if not objection(tile, shape, activations, gpu)]
 
 
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     """A rule that needs no measurement."""
     shape = shape.bucket()
+    if shape.is_grouped:
+        return grouped_rules.default_tile(shape, gpu)
     return _hopper_default(shape, gpu) if _suits_hopper_designs(shape, gpu) else _portable_default(shape, gpu)
 
 
@@ -36,7 +42,7 @@ def objection(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> s
         return "block_m (4 to 256), block_n (16 to 256) and warps (1 to 16) must be powers of two"
     if tile.design in FP8_DESIGNS and activations != "mxfp8":
         return f"the {tile.design} design needs MXFP8 activations"
-    if need := _unmet_need(tile, shape, gpu):
+    if need := (grouped_rules.unmet_need if shape.is_grouped else _unmet_need)(tile, shape, gpu):
         return f"the {tile.design} design needs {need}"
     if shape.steps % tile.unroll or shape.steps // tile.unroll < tile.split_k:
         return f"K has {shape.steps} steps, which this unroll and split_k do not share out"
@@ -49,6 +55,8 @@ def objection(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> s
 
 def shared_bytes(tile: Tile, shape: Shape) -> int:
     """About what the kernel takes, and no less."""
+    if shape.is_grouped:
+        return grouped_rules.shared_bytes(tile, shape)
     columns = _columns(tile, shape)
     input_bytes = columns * (1 if tile.design in FP8_DESIGNS else 2)
     step_bytes = 32 * shape.word * (tile.block_n + input_bytes) + 4 * tile.block_n
@@ -63,7 +71,7 @@ def _columns(tile: Tile, shape: Shape) -> int:
 
 
 def _unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
-    needs = {}
+    needs = {"experts or NVFP4 weights": tile.design != "direct"}
     if tile.design == "diagonal":
         needs = {"FP8 tensor cores": gpu.capability >= 89}
     elif tile.design == "scaled":

@@ -26,7 +26,15 @@ class WrongResult(Exception):
 def source_digest() -> str:
     """Changes with the code that a tile's time depends on."""
     folder = Path(__file__).parent
-    names = ("gemm.py", "gemm_designs.py", "launch.py", "mxfp8.py")
+    names = (
+        "gemm.py",
+        "gemm_designs.py",
+        "grouped.py",
+        "grouped_kernel.py",
+        "launch.py",
+        "mxfp8.py",
+        "nvfp4.py",
+    )
     files = [*(folder / name for name in names), *sorted(folder.glob("hopper/*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 

@@ -23,7 +23,7 @@ _LOW_BYTES, _HIGH_BYTES = gl.constexpr(0x9180), gl.constexpr(0xB3A2)
 
 
 @gluon.constexpr_function
-def _layout(registers: Any, lanes: Any, warps: Any, shape: Any) -> Any:
+def linear_layout(registers: Any, lanes: Any, warps: Any, shape: Any) -> Any:
     """Each list holds the (row, column) that one bit of that index adds."""
     registers, lanes, warps = ([list(step) for step in bits] for bits in (registers, lanes, warps))
     return gl.DistributedLinearLayout(registers, lanes, warps, [], list(shape))
@@ -33,7 +33,7 @@ def _layout(registers: Any, lanes: Any, warps: Any, shape: Any) -> Any:
 def _pairs_for_wgmma() -> Any:
     """wgmma's left operand, with each thread's two neighbouring elements counted as one."""
     lanes = [(0, 1), (0, 2), (1, 0), (2, 0), (4, 0)]
-    return _layout([(8, 0), (0, 4), (0, 8), (0, 16)], lanes, [(16, 0), (32, 0)], (64, 32))
+    return linear_layout([(8, 0), (0, 4), (0, 8), (0, 16)], lanes, [(16, 0), (32, 0)], (64, 32))
 
 
 @gluon.constexpr_function
@@ -41,7 +41,7 @@ def _words_for_mma(rows: int) -> Any:
     """16 bytes in a row for each thread. Lanes take rows 0, 4, 1, 5, ..., which lie in different banks."""
     lanes = [(0, 4), (0, 8), (4, 0), (1, 0), (2, 0)]
     warps = [(row, 0) for row in (16, 32, 64) if row < rows]
-    return _layout([(0, 1), (0, 2), (8, 0)], lanes, warps, (rows, 16))
+    return linear_layout([(0, 1), (0, 2), (8, 0)], lanes, warps, (rows, 16))
 
 
 @gluon.constexpr_function
@@ -49,7 +49,7 @@ def _inputs_for_mma(rows: int, warps: int) -> Any:
     """Each thread takes the 16 values along K whose weights it holds. Every warp takes all of x."""
     registers = [(0, 1), (0, 2), (0, 4), (0, 8), *[(8, 0)] * (rows > 8)]
     lanes = [(0, 16), (0, 32), (1, 0), (2, 0), (4, 0)]
-    return _layout(registers, lanes, [(0, 0)] * (warps.bit_length() - 1), (rows, 64))
+    return linear_layout(registers, lanes, [(0, 0)] * (warps.bit_length() - 1), (rows, 64))
 
 
 @gluon.jit
@@ -65,7 +65,7 @@ def weights_for_wgmma(
     word = words.load(gl.SliceLayout(1, LAYOUT))[:, None]
     in_first_block = gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :] < 16
     factors = gl.where(in_first_block, _factor(word, 2 * HALF), _factor(word, 2 * HALF + 1))
-    return _as_left_operand(_widened_pairs(pairs, factors, _LOW_BYTES), MMA)
+    return as_left_operand(_widened_pairs(pairs, factors, _LOW_BYTES), MMA)
 
 
 @gluon.jit
@@ -83,11 +83,15 @@ def weights_for_mma(
     LAYOUT: gl.constexpr = _words_for_mma(ROWS)
     quads = codes.slice(16 * HALF, 16, dim=1).load(LAYOUT)
     block = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :] // 8 + 2 * HALF
-    factors = _factor(words.load(gl.SliceLayout(1, LAYOUT))[:, None], block)
-    pairs = gl.join(_widened_pairs(quads, factors, _LOW_BYTES), _widened_pairs(quads, factors, _HIGH_BYTES))
-    return _as_left_operand(
-        pairs.reshape(ROWS // 8, 2, 4, 4, 8).permute(0, 2, 1, 4, 3).reshape(ROWS, 32), MMA
-    )
+    pairs = mxfp8_pairs(quads, words.load(gl.SliceLayout(1, LAYOUT))[:, None], block)
+    return as_left_operand(pairs.reshape(ROWS // 8, 2, 4, 4, 8).permute(0, 2, 1, 4, 3).reshape(ROWS, 32), MMA)
+
+
+@gluon.jit
+def mxfp8_pairs(quads: gl.tensor, word: gl.tensor, block: gl.tensor) -> gl.tensor:
+    """Each word of four elements as two pairs of bf16, scaled by byte `block` of its row's `word`."""
+    factors = _factor(word, block)
+    return gl.join(_widened_pairs(quads, factors, _LOW_BYTES), _widened_pairs(quads, factors, _HIGH_BYTES))
 
 
 @gluon.jit
@@ -116,8 +120,8 @@ def _widened_pairs(codes: gl.tensor, factors: gl.tensor, BYTES: gl.constexpr) ->
 
 
 @gluon.jit
-def _as_left_operand(pairs: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+def as_left_operand(pairs: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
     """Reads each 32-bit register as the two bf16 values that it holds."""
-    doubled = gl.join(pairs, pairs).reshape(pairs.shape[0], 64)
+    doubled = gl.join(pairs, pairs).reshape(pairs.shape[0], 2 * pairs.shape[1])
     placed = gl.convert_layout(doubled, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [placed], gl.bfloat16, is_pure=True, pack=2)

@@ -11,13 +11,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from servetune.kernels import activation, attention, gemm, mxfp8, norm, rope
-from servetune.kernels.gemm_rules import legal_tiles, shared_bytes
+from servetune.kernels import activation, attention, gemm, grouped, matrix, mxfp8, norm, nvfp4, rope, routing
+from servetune.kernels import sparse_attention as sparse
+from servetune.kernels.gemm_rules import default_tile, legal_tiles, shared_bytes
 from servetune.kernels.gemm_tiles import HOPPER_DESIGNS, Shape
 from servetune.kernels.hopper import gemm as hopper_gemm
 from some_gpus import GPUS
 
 GPU = GPUS[sys.argv[1]]
+THOROUGH = "thorough" in sys.argv  # adds the variants of a kernel that differ only in their sizes
 FACTS = {}
 
 
@@ -45,7 +47,7 @@ def compile_instead_of_launching():
     triton.runtime.driver.set_active(NoDevice())
     triton.JITFunction.run = compile_only
     hopper_gemm.describe_gpu = lambda _: GPU
-    for module in (activation, attention, gemm, mxfp8, norm, rope):
+    for module in (activation, attention, gemm, grouped, mxfp8, norm, nvfp4, rope, routing, sparse):
         module.chaining = lambda _: {"CHAINED": GPU.capability >= 90}
 
 
@@ -73,7 +75,7 @@ def launch_gemms():
 
 def launch_layer_ops():
     fp8 = torch.float8_e4m3fn if GPU.capability >= 89 else torch.bfloat16
-    for tokens, cache_dtype in ((2, fp8), (100, torch.bfloat16), (600, torch.bfloat16)):
+    for tokens, cache_dtype in [(2, fp8), *[(100, torch.bfloat16), (600, torch.bfloat16)] * THOROUGH]:
         keys, values = bf16(2, 4, 16, 8, 128).to(cache_dtype)
         index = torch.zeros(tokens, dtype=torch.int32)
         places = rope.TokenPlaces(*torch.zeros(2, tokens, 64), index, index)
@@ -87,7 +89,25 @@ def launch_layer_ops():
     activation.silu_and_mul_triton(bf16(2, 3072), to_mxfp8=True)
 
 
+def launch_moe_ops():
+    routes = routing.route_triton(torch.zeros(2, 128), routing.Router(4, torch.zeros(128), True, 2.0, 0, 128))
+    groups = routing.group_triton(routes.experts, 128)
+    routing.combine_triton(bf16(8, 6144), routes, bf16(2, 6144))
+    for rows, form in ((8, "nvfp4"), (8, "mxfp8"), (2048, "bf16")):
+        weight = matrix.empty(128 * 16, 3072, form, torch.bfloat16, torch.device("cpu"))
+        grouped.grouped_triton(
+            bf16(2, 3072), weight, groups, default_tile(Shape(rows, 6144, 3072, form, 128, 4), GPU)
+        )
+    nvfp4.widen_triton(matrix.empty(16, 64, "nvfp4", torch.bfloat16, torch.device("cpu")), torch.bfloat16)
+    zeros, keys = torch.zeros(2, 512, dtype=torch.int32), bf16(4, 16, 4, 128)
+    rows, tokens = attention.PagedRows(zeros[0, :3], zeros[0, :2], zeros), sparse.Tokens(*zeros[:, :2])
+    index = sparse.Index(bf16(2, 4, 128), bf16(4, 16, 1, 128), sparse.Sparsity(128, 16, 1))
+    chosen = sparse.choose_blocks_triton(rows, tokens, index, GPU)
+    sparse.attend_blocks_triton(bf16(2, 64, 128), keys, keys, rows, tokens, chosen, 128, GPU)
+
+
 if __name__ == "__main__":
     compile_instead_of_launching()
     launch_gemms()
     launch_layer_ops()
+    launch_moe_ops()

@@ -14,23 +14,43 @@ DESIGNS = {
     "H100": {"skinny", "widen", "diagonal", "ring", "stream"},
     "B200": {"skinny", "widen", "diagonal", "scaled"},
 }
-LAYER_OPS = {"widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
+LAYER_OPS = {
+    "widen",
+    "round_trip",
+    "rope_and_store",
+    "add_rms_norm",
+    "silu_and_mul",
+    "route",
+    "group",
+    "combine",
+    "widen_nvfp4",
+}
+WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_kernel", "grouped_gemm"}
 
 
 @pytest.mark.parametrize("name", GPUS)
-def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path):
+def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path, request):
+    thorough = request.config.getoption("--thorough")
     gpu, script = GPUS[name], Path(__file__).with_name("compile_for.py")
     paths = os.pathsep.join(filter(None, [str(script.parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
+        "TRITON_DISABLE_LINE_INFO": "1",
+        "DISABLE_PTXAS_OPT": "0" if thorough else "1",
         "TRITON_CACHE_DIR": str(tmp_path),
         "PYTHONPATH": paths,
     }
-    done = subprocess.run([sys.executable, script, name], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, name, *["thorough"] * thorough],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} >= {
-        "attention_kernel",
+        *WITH_PRODUCTS,
+        *["direct_gemm"] * (gpu.capability == 90),
         *(f"_{op}_kernel" for op in LAYER_OPS),
     }
     gemms = [kernel for kernel in kernels if "design" in kernel and not kernel["name"].startswith("_")]
@@ -40,7 +60,7 @@ def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= ((kernel in gemms and kernel["rule"]) or gpu.shared_bytes), kernel
         assert ("griddepcontrol.wait" in kernel["features"]) == (gpu.capability >= 90), kernel
-        assert ("mma" in kernel["features"]) == (kernel in gemms or kernel["name"] == "attention_kernel"), (
-            kernel
-        )
+        assert ("mma" in kernel["features"]) == (
+            kernel in gemms or kernel["name"] in {*WITH_PRODUCTS, "direct_gemm"}
+        ), kernel
         assert ("block_scale" in kernel["features"]) == (kernel["name"] == "scaled"), kernel

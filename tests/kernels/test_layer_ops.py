@@ -40,6 +40,7 @@ def int32(values, device):
         (1, 1, 32, 2, [(3, 2), *[(0, 0)] * 128, (1, 1), (2, 3)]),  # more rows than one look at their starts
     ],
 )
+@pytest.mark.thorough("rows1-", "rows2-", "rows5-", "rows7-")
 def test_paged_attention_equals_dense_attention(way, kv_heads, group, dim, page_size, rows, device, dtype):
     width = max(-(-(cached + new) // page_size) for cached, new in rows)
     table = torch.randperm(len(rows) * width, device=device).view(len(rows), width).int()
@@ -108,9 +109,13 @@ def test_add_rms_norm(hidden, first_layer, device, dtype):
 
 
 @pytest.mark.parametrize("width", [7, 1536])
-def test_silu_and_mul(width, device, dtype):
+@pytest.mark.parametrize("clamp", [None, activation.Clamp(1.702, 7.0)])
+def test_silu_and_mul(width, clamp, device, dtype):
     gate_up = (5 * torch.randn(3, 2 * width, device=device)).to(dtype)
-    assert_close(activation.silu_and_mul_triton(gate_up), activation.silu_and_mul_reference(gate_up))
+    assert_close(
+        activation.silu_and_mul_triton(gate_up, clamp=clamp),
+        activation.silu_and_mul_reference(gate_up, clamp=clamp),
+    )
 
 
 @pytest.mark.parametrize(("kv_heads", "group", "dim"), [(3, 3, 64), (2, 1, 80), (1, 7, 128)])
@@ -125,6 +130,23 @@ def test_rope_and_store(kv_heads, group, dim, normed, device, dtype):
     ours = rope.rope_and_store_triton(qkv, *our_pool.unbind(1), places, norms)
     assert_close(ours, rope.rope_and_store_reference(qkv, *reference_pool.unbind(1), places, norms))
     assert_close(our_pool, reference_pool)
+
+
+@pytest.mark.parametrize(("dim", "turned", "parts"), [(128, 32, 2), (128, 32, 1), (40, 3, 2), (16, 8, 1)])
+def test_partial_rope_and_an_indexers_keys(dim, turned, parts, device, dtype):
+    qkv, angles = (
+        torch.randn(2, (3 + parts) * dim, device=device).to(dtype),
+        7 * torch.rand(2, turned, device=device),
+    )
+    places = rope.TokenPlaces(angles.cos(), angles.sin(), int32([1, 0], device), int32([2, 1], device))
+    norms = rope.HeadNorms(*torch.randn(2, dim, device=device), 0.1)
+    pools, queries = torch.zeros(2, 2, 2, 3, 1, dim, dtype=dtype, device=device), []
+    for apply, (keys, values) in zip(
+        (rope.rope_and_store_triton, rope.rope_and_store_reference), pools, strict=True
+    ):
+        queries.append(apply(qkv, keys, values if parts == 2 else None, places, norms))
+    assert_close(*queries)
+    assert_close(*pools)
 
 
 def test_an_fp8_cache_rounds_saturates_and_is_read_back(device, dtype):

@@ -37,6 +37,11 @@ def test_reference_equals_torchao_bit_for_bit():
     assert torch.equal(ours.elements.float(), elements.float())
     theirs = to_dtype(elements, scales, torch.float8_e4m3fn, 32, torch.float32)
     assert_same(mxfp8.widen_reference(ours, torch.float32), theirs)
+    every = every_code_and_scale("cpu")
+    theirs = to_dtype(
+        every.elements, every.scales.view(torch.float8_e8m0fnu), torch.float8_e4m3fn, 32, torch.float32
+    )
+    assert_same(mxfp8.widen_reference(every, torch.float32), theirs)
 
 
 @pytest.mark.parametrize("quantize", [mxfp8.quantize_reference, mxfp8.quantize_triton])
