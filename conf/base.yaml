@@ -11,6 +11,7 @@ model:
   dtype: auto
   quantization: auto
   random_weights: false
+  layers: null
 
 draft:
   name: auto
@@ -35,7 +36,7 @@ backend:
   blocks: 8
 
 parallel:
-  tp: 1
+  tp: auto
   ep: 1
   attention_dp: false
 

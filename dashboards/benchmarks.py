@@ -5,10 +5,37 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from servetune.dashboards.parts import Result, figure, new_table
+from servetune.dashboards.parts import Result, figure, model_name, new_table
 
 
 def bench_gemm(result: Result) -> Iterator[RenderableType]:
+    if result["replay_ms"]:
+        yield from _replay(result)
+    if result["grouped"]:
+        yield from _grouped(result)
+
+
+def _grouped(result: Result) -> Iterator[RenderableType]:
+    yield Text(
+        f"Microseconds for one launch of the grouped GEMM on {result['environment']['device']}", "bold"
+    )
+    table = new_table("weights", "M", "tuned", "default", "peer", "GB/s", "of a copy")
+    for found in result["grouped"]:
+        gb_s, copy = found["read_bytes"] / found["tuned_us"] / 1e3, result["copy_gb_s"]
+        times = (figure(found[f"{name}_us"]) for name in ("tuned", "default", "peer"))
+        table.add_row(
+            found["matrix"],
+            str(found["shape"]["m"]),
+            *times,
+            f"{gb_s:,.0f}",
+            f"{gb_s / copy:.0%}" if copy else "-",
+        )
+    yield table
+    yield "The peer is torch._grouped_mm in bf16, or for a linear layer the native path."
+    yield "GB/s counts the active experts' weights. Operands are random, and the routing is modelled."
+
+
+def _replay(result: Result) -> Iterator[RenderableType]:
     replays, count = result["replay_ms"], sum(count for _, _, count in result["shapes"])
     yield Text(f"Milliseconds for {count} MXFP8 GEMMs in one graph, on random operands", "bold")
     yield f"{result['environment']['device']}; {result['config']['gemm']['activations']} activations"
@@ -30,7 +57,7 @@ def bench_engine(result: Result) -> Iterator[RenderableType]:
     config, environment = result["config"], result["environment"]
     bench, speeds = config["bench"], result["decode_ms"]
     yield Text(
-        f"{config['model']['path']} ({environment['weights']} weights) on {environment['device']}", "bold"
+        f"{model_name(config['model'])} ({environment['weights']} weights) on {environment['device']}", "bold"
     )
     table = new_table("model.quantization", *speeds)
     for batch in map(str, bench["batches"]):

@@ -11,7 +11,6 @@ from servetune.dashboards.serving import METRICS
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#2563a8", "#d9730d", "#1f8a5b", "#8a94a0"
 _Axis = Mapping[str, Any]
-_MXFP8_BYTES = 1 + 1 / 32  # for each weight, its scale's share included
 
 
 @dataclass(frozen=True)
@@ -151,16 +150,15 @@ def _batches(result: Result) -> Iterator[Chart]:
 def _tiles(result: Result) -> Iterator[Chart]:
     if not (tiles := result.get("tiles")):
         return
-    tiles = sorted(tiles, key=lambda found: (found["shape"]["n"], found["shape"]["k"], found["shape"]["m"]))
-    shapes = [found["shape"] for found in tiles]
-    labels = [[f"N={s['n']} K={s['k']}" for s in shapes], [f"M={s['m']}" for s in shapes]]
+    tiles = sorted(tiles, key=lambda found: (found["shape"]["n"], found["matrix"], found["shape"]["m"]))
+    labels = [[found["matrix"] for found in tiles], [f"M={found['shape']['m']}" for found in tiles]]
     traces = [
         _points("default tile", labels, [found["default_us"] for found in tiles], _GREY),
         _points("tuned tile", labels, [found["tuned_us"] for found in tiles], _BLUE),
     ]
     caption = "Each GEMM alone, under graph replay."
     if bandwidth := result.get("copy_gb_s"):
-        floors = [s["n"] * s["k"] * _MXFP8_BYTES / bandwidth / 1e3 for s in shapes]
+        floors = [found["read_bytes"] / bandwidth / 1e3 for found in tiles]
         traces.append(_points("floor", labels, floors, _GREEN, "diamond"))
         caption += (
             f" The floor is modelled: its weights' bytes at the measured {bandwidth:,.0f} GB/s of a copy."

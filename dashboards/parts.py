@@ -16,3 +16,7 @@ def new_table(*headers: str) -> Table:
 
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{0 if isinstance(value, int) else 3 if value < 10 else 1}f}"
+
+
+def model_name(model: Result) -> str:
+    return f"The first {model['layers']} layers of {model['path']}" if model["layers"] else model["path"]

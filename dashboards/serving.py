@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from servetune.dashboards.parts import Result, figure, new_table
+from servetune.dashboards.parts import Result, figure, model_name, new_table
 
 METRICS = {
     "output_tok_s": "output tokens/s",
@@ -34,16 +34,21 @@ def graph_list(graphs: Result, draft_length: int = 0) -> str:
     return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}{drafts}"
 
 
+def _layout(ranks: Result) -> str:
+    replicated = " with attention DP" * ranks["attention_dp"]
+    return f"TP{ranks['tp']}/EP{ranks['ep']}{replicated}" if ranks["tp"] > 1 else ""
+
+
 def heading(result: Result) -> Iterator[RenderableType]:
     environment, model, workload = (
         result["environment"],
         *(result["config"][k] for k in ("model", "workload")),
     )
     backend, config = environment["backend"], result["config"]
-    precision = "MXFP8" if model["quantization"] == "mxfp8" else model["dtype"]
+    precision = model["dtype"] if model["quantization"] == "none" else model["quantization"].upper()
     is_running = config["backend"]["url"]  # the config then says nothing of how it serves
     facts = "" if is_running else f" ({precision}, {environment['weights']} weights)"
-    yield Text(f"{model['path']}{facts}", "bold")
+    yield Text(f"{model_name(model)}{facts}", "bold")
     if backend != "builtin":
         shortlist = ", from the built-in runtime's shortlist" * ("shortlist" in environment)
         yield f"Served by {backend} {environment['versions'].get(backend, '(release unknown)')}{shortlist}"
@@ -51,7 +56,10 @@ def heading(result: Result) -> Iterator[RenderableType]:
         draft = config["draft"]
         place = f" ({draft['kv']} KV)" * (backend == "builtin")
         head = "no draft" if draft["name"] == "none" else f"draft {draft['path'] or draft['name']}{place}"
-        yield f"{config['arm']['name']}; {head}; {config['kv']['dtype']} KV cache"
+        arm, ranks, context = config["arm"]["name"], _layout(config["parallel"]), _layout(config["context"])
+        if arm == "disaggregated" and (ranks or context):
+            ranks = f"{context or 'one rank'} to {ranks or 'one rank'}"
+        yield f"{arm}{f', {ranks}' * bool(ranks)}; {head}; {config['kv']['dtype']} KV cache"
     yield (
         f"{environment['device']}; {workload['path'] or workload['name']}, {workload['requests']} requests "
         f"of up to {workload['max_tokens']} tokens, {_arrivals(workload)}"
@@ -88,7 +96,8 @@ def what_ran(result: Result) -> Iterator[RenderableType]:
     if "transfer_bytes" in metrics:
         yield f"Handoff: {metrics['transfer_bytes'] / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
     if gemm["in_graphs"] == "none":
-        yield f"GEMM: gemm.backend={result['config']['gemm']['backend']} has no effect without MXFP8 layers."
+        backend = result["config"]["gemm"]["backend"]
+        yield f"GEMM: gemm.backend={backend} has no effect without quantised layers."
     else:
         yield from gemm_use(gemm)
 

@@ -27,6 +27,7 @@ class Batch:
     query_starts: torch.Tensor  # [rows + 1]
     lengths: torch.Tensor  # of each row's context, this step's tokens included
     page_tables: torch.Tensor  # [pools, rows, pages]
+    widest: int = 0  # the most tokens on any attention-DP rank, if they differ
 
 
 class SlotTable:
@@ -61,13 +62,14 @@ class SlotTable:
             pools, slots, indices, pages = upload(plan.new_pages, self._device).unbind(1)
             self.page_tables[pools, slots, indices] = pages
 
-    def batch(self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int) -> Batch:
+    def batch(self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int, widest: int) -> Batch:
         index = torch.arange(token_count, dtype=torch.int32, device=self._device)
         row = torch.searchsorted(query_starts[1:], index, right=True)
         shift = self.cached[slots] - query_starts[:-1]
         positions = index + shift[row]
         tokens, lengths = self.tokens[slots[row], positions], shift + query_starts[1:]
-        return Batch(tokens, positions, row, query_starts, lengths, self.page_tables.index_select(1, slots))
+        tables = self.page_tables.index_select(1, slots)
+        return Batch(tokens, positions, row, query_starts, lengths, tables, widest)
 
     def write(
         self, slots: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor

@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 
-from servetune.kernels.gemm import precompile
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm_rules import default_tile
+from servetune.kernels.launch import describe_gpu
+from servetune.kernels.precompile import precompile
 from servetune.runtime.batch import SlotTable, upload
 from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.graphs import DecodeGraphs
 from servetune.runtime.kv import KVCache
 from servetune.runtime.linear import GemmRoutes, TritonGemm
-from servetune.runtime.models.base import Model, mxfp8_shapes
+from servetune.runtime.models.base import Model
 from servetune.runtime.prefill_graphs import PrefillGraphs
 from servetune.runtime.request import EAGER, Request
 from servetune.runtime.sampling import Sampling
@@ -69,9 +71,10 @@ class Engine:
         if bool(drafter) != bool(settings.draft_length):
             raise ValueError("a drafter and a draft length go together")
         self.settings, self.kv, self.gemms = settings, kv, gemms
-        self.device = model.device
+        self.device, self.ranks = model.device, model.ranks
         # The CPU has finished a step when its launch returns: collecting it later would only delay tokens.
         self.overlap = self.device.type == "cuda"
+        self.payload_layout = kv.layout
         self.counts = StepCounts()
         self._launched: _Launched | None = None
         self._installers: dict[Request, Callable[[int], None]] = {}
@@ -94,51 +97,83 @@ class Engine:
     def graph_bytes(self) -> int:
         return self.graphs.replays.added_bytes + self.prefill_graphs.replays.added_bytes
 
-    def submit(self, request: Request, install: Callable[[int], None] | None = None) -> None:
-        """For a request that was prefilled elsewhere, `install` fills the slot that it is given."""
+    def submit(self, request: Request, prefilled: bool = False) -> None:
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a prompt and at least one output token")
         if request.longest > self.settings.context:
             raise ValueError(f"{request.longest} tokens exceed the context of {self.settings.context}")
-        self.scheduler.submit(request, prefilled=install is not None)
-        if install:
-            self._installers[request] = install
+        self.scheduler.submit(request, prefilled)
+
+    def keep_finished(self) -> None:
+        """Makes a request's pages outlast the step that finishes it, for `hand_over`."""
+        self.overlap = False
+
+    def hand_over(self, request: Request, payload: torch.Tensor) -> list[int]:
+        """Fills `payload` with the prompt's KV, and returns the first token and its drafts."""
+        slot, length = self.scheduler.slot_of(request), len(request.prompt)
+        self.kv.gather(self.table.page_tables[:, slot, None], length, payload)
+        return self.table.tokens[slot, length : length + 1 + self.settings.draft_length].tolist()
+
+    def take_over(
+        self,
+        request: Request,
+        tokens: list[int],
+        payload: torch.Tensor,
+        installing: AbstractContextManager[object],
+    ) -> None:
+        """What another engine handed over. It is read inside `installing`, once the request has a slot."""
+        length = len(request.prompt)
+
+        def install(slot: int) -> None:
+            self.table.tokens[slot, length : length + len(tokens)] = upload(tokens, self.device)
+            self.table.cached[slot].fill_(length)
+            with installing:
+                self.kv.scatter(self.table.page_tables[:, slot, None], length, payload.to(self.device))
+
+        self.submit(request, prefilled=True)
+        self._installers[request] = install
 
     def step(self) -> list[Request]:
         """Returns the requests that have new tokens."""
         before = self.scheduler.preemptions
         plan = self.scheduler.plan()
         self.counts.preemptions += self.scheduler.preemptions - before
-        due = self._launch(plan) if plan.rows else None
+        due = self._launch(plan)
         if self.overlap:
             due, self._launched = self._launched, due
         return self.scheduler.commit(due.plan, due.tokens(), due.graph_size) if due else []
 
-    def run_eagerly(self, slots: list[int], query_lengths: list[int]) -> StepResult:
+    def run_eagerly(self, slots: list[int], query_lengths: list[int], widest: int = 0) -> StepResult:
         starts = list(accumulate(query_lengths, initial=0))
         rows = upload(slots, self.device), upload(starts, self.device)
-        return self._program(*rows, starts[-1], self.gemms.eager)
+        return self._program(*rows, starts[-1], self.gemms.eager, widest)
 
     def _capture(self, program: StepProgram) -> DecodeGraphs:
         return DecodeGraphs(program, self.gemms.in_graphs, self.settings.graph_sizes, self.settings.padding)
 
-    def _launch(self, plan: Plan) -> _Launched:
+    def _launch(self, plan: Plan) -> _Launched | None:
+        slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
+        demand = [len(slots), sum(query_lengths), int(not all(row.decoding for row in plan.rows))]
+        # Attention-DP ranks meet in every MoE layer, so all take the step that the busiest one needs.
+        rows, tokens, prefills = self.ranks.largest(*demand) if self.ranks.layout.replicas > 1 else demand
+        if not rows:
+            return None
         self.table.apply(plan)
         for slot, request in plan.admitted:
             if install := self._installers.pop(request, None):
                 install(slot)
-        slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
-        if all(row.decoding for row in plan.rows):
-            self.counts.decode_by_batch[len(slots)] += 1
-            if size := self.graphs.size_for(len(slots)):
-                self.counts.replays_by_size[size] += 1
-                return _Launched(plan, self.graphs.replay(slots, size), size)
-        else:
+        if prefills:
             self.counts.prefill += 1
-            if size := self.prefill_graphs.size_for(query_lengths):
+            if size := self.prefill_graphs.size_for(rows, tokens):
                 self.counts.prefill_replays += 1
                 return _Launched(plan, self.prefill_graphs.replay(slots, query_lengths, size), EAGER)
-        return _Launched(plan, self.run_eagerly(slots, query_lengths), EAGER)
+        else:
+            self.counts.decode_by_batch[rows] += 1
+            if size := self.graphs.size_for(rows):
+                self.counts.replays_by_size[size] += 1
+                return _Launched(plan, self.graphs.replay(slots, size), size)
+        result = self.run_eagerly(slots or [self.table.padding_slot], query_lengths or [1], tokens)
+        return _Launched(plan, result, EAGER)
 
     def _warm_up(self, model: Model) -> None:
         """Compiles every kernel that serving can reach, so that no request waits for the compiler."""
@@ -147,10 +182,15 @@ class Engine:
         token_counts = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
         in_graphs = [size * per_row for size in settings.graph_sizes]
         tiles = {
-            (shape, gemm.tile(shape))
+            (
+                shape,
+                gemm.tile(shape)
+                if isinstance(gemm, TritonGemm)
+                else default_tile(shape, describe_gpu(self.device)),
+            )
             for gemm, rows in ((self.gemms.in_graphs, in_graphs), (self.gemms.eager, token_counts))
-            if isinstance(gemm, TritonGemm)
-            for shape in (Shape(m, n, k).bucket() for m in rows for n, k in mxfp8_shapes(model))
+            for shape in {weights.at(m).bucket() for m in rows for weights in model.gemms()}
+            if model.dtype == torch.bfloat16 and (shape.experts or isinstance(gemm, TritonGemm))
         }
         precompile(tiles, self.device)
         for count in token_counts:

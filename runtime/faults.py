@@ -15,7 +15,7 @@ from servetune.runtime.drafts.base import Drafter, Verified
 from servetune.runtime.engine import Engine
 from servetune.runtime.graphs import DecodeGraphs
 from servetune.runtime.kv import Addresses, KVCache
-from servetune.runtime.kv_geometry import TARGET, KVGeometry
+from servetune.runtime.kv_geometry import DRAFT, KVGeometry
 from servetune.runtime.linear import Gemm
 from servetune.runtime.pages import PADDING_PAGE
 from servetune.runtime.step import StepProgram
@@ -24,10 +24,11 @@ from servetune.runtime.step import StepProgram
 class DropsDraftKV(GenerationRole):
     """The prompt's draft KV is lost in the handoff."""
 
-    def _scatter(self, slot: int, length: int, payload: torch.Tensor) -> None:
-        damaged = payload.clone()
-        damaged[length * self._engine.kv.layout.bytes_per_token(TARGET) :] = 0
-        super()._scatter(slot, length, damaged)
+    def _received(self, payload: torch.Tensor) -> torch.Tensor:
+        layout, damaged = self._engine.payload_layout, payload.clone()
+        if DRAFT in layout.whole:
+            layout.parts(damaged, len(payload) // layout.payload_bytes(1))[DRAFT].zero_()
+        return damaged
 
 
 class MisreadsInSmallGraphs(Engine):

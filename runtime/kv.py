@@ -7,22 +7,33 @@ they are a view of room that is set aside inside each of the target's pages.
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
 from servetune.kernels.attention import PagedRows
 from servetune.runtime.batch import Batch
-from servetune.runtime.kv_geometry import DRAFT, TARGET, KVGeometry
+from servetune.runtime.kv_geometry import DRAFT, KVGeometry
+from servetune.runtime.layout import Shard
 from servetune.runtime.pages import PADDING_PAGE, Pool
 
 
 @dataclass(frozen=True)
 class KVLayout:
-    geometries: Mapping[str, KVGeometry]
+    whole: Mapping[str, KVGeometry]  # with the heads of all ranks, and the draft's group last
     page_size: int
     dtype: torch.dtype
     unified: bool = False
+    shard: Shard = field(default_factory=Shard)
+
+    @cached_property
+    def geometries(self) -> Mapping[str, KVGeometry]:
+        return {name: geometry.on(self.shard) for name, geometry in self.whole.items()}
+
+    @property
+    def of_all_ranks(self) -> "KVLayout":
+        return replace(self, shard=Shard())
 
     @property
     def subpages(self) -> int:
@@ -34,6 +45,14 @@ class KVLayout:
 
     def payload_bytes(self, tokens: int) -> int:
         return tokens * sum(map(self.bytes_per_token, self.geometries))
+
+    def parts(self, payload: torch.Tensor, tokens: int) -> dict[str, torch.Tensor]:
+        """Each group's [layers, parts, tokens, heads, ...], as int16: head sizes are even."""
+        sizes = [tokens * self.bytes_per_token(name) for name in self.geometries]
+        return {
+            name: part.view(torch.int16).view(geometry.layers, geometry.parts, tokens, geometry.heads, -1)
+            for (name, geometry), part in zip(self.geometries.items(), payload.split(sizes), strict=True)
+        }
 
     @property
     def page_bytes(self) -> int:
@@ -66,9 +85,9 @@ class Addresses:
 class _Group:
     def __init__(self, data: torch.Tensor, pool: int, subpages: int = 1, stride: int = 1) -> None:
         """Page p of the pool holds this group's pages p * stride + j, for each j below `subpages`."""
-        self.data = data  # [layers, 2, pages, page size, heads, dim]
+        self.data = data  # [layers, parts, pages, page size, heads, dim]
         # Indexing costs microseconds, which every layer of an eager step would pay.
-        self.layers = [(keys, values) for keys, values in data]
+        self.layers = [tuple(parts) for parts in data]
         self._pool, self._stride = pool, stride
         self._subpages = torch.arange(subpages, dtype=torch.int32, device=data.device)
 
@@ -98,8 +117,8 @@ class KVCache:
         for group in self._groups.values():
             group.data[:, :, PADDING_PAGE].zero_()
 
-    def layer(self, group: str, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values, each [pages, page size, heads, dim]."""
+    def layer(self, group: str, index: int) -> tuple[torch.Tensor, ...]:
+        """Keys, and values if it has them, each [pages, page size, heads, dim]."""
         return self._groups[group].layers[index]
 
     def address(self, group: str, batch: Batch) -> Addresses:
@@ -119,19 +138,24 @@ class KVCache:
         self, page_tables: torch.Tensor, length: int, payload: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
         positions = torch.arange(length, device=self._device)
-        parts = payload.split([length * self.layout.bytes_per_token(name) for name in self._groups])
-        for group, part in zip(self._groups.values(), parts, strict=True):
-            _, pages, offsets = group.locate(page_tables, 0, positions)
-            data = group.data.view(torch.int16)  # head sizes are even, so this suits every KV dtype
-            yield data, pages, offsets, part.view(torch.int16).view(len(data), 2, length, *data.shape[4:])
+        for name, part in self.layout.parts(payload, length).items():
+            _, pages, offsets = self._groups[name].locate(page_tables, 0, positions)
+            yield self._groups[name].data.view(torch.int16), pages, offsets, part
 
     def _own_group(self, name: str, pool: int) -> _Group:
         geometry, paging = self.layout.geometries[name], self.pools[pool]
-        shape = (geometry.layers, 2, paging.pages + 1, paging.page_size, geometry.heads, geometry.dim)
+        shape = (
+            geometry.layers,
+            geometry.parts,
+            paging.pages + 1,
+            paging.page_size,
+            geometry.heads,
+            geometry.dim,
+        )
         return _Group(torch.empty(shape, dtype=self.layout.dtype, device=self._device), pool)
 
     def _unified_groups(self, pages: int) -> dict[str, _Group]:
-        """Each page holds the target's layers, then padding up to a whole sub-page, then the draft's."""
+        """Each page holds the target's groups, then padding up to a whole sub-page, then the draft's."""
         layout, subpages = self.layout, self.layout.subpages
         page = layout.page_bytes // layout.dtype.itemsize
         memory = torch.empty(pages * page, dtype=layout.dtype, device=self._device)
@@ -139,15 +163,19 @@ class KVCache:
         def view(geometry: KVGeometry, count: int, tokens: int, page_stride: int, start: int) -> torch.Tensor:
             token = geometry.heads * geometry.dim
             keys = layout.page_size * token
-            shape = (geometry.layers, 2, count, tokens, geometry.heads, geometry.dim)
-            return memory.as_strided(shape, (2 * keys, keys, page_stride, token, geometry.dim, 1), start)
+            shape = (geometry.layers, geometry.parts, count, tokens, geometry.heads, geometry.dim)
+            return memory.as_strided(
+                shape, (geometry.parts * keys, keys, page_stride, token, geometry.dim, 1), start
+            )
 
         draft, tokens = layout.geometries[DRAFT], layout.page_size // subpages
         subpage = tokens * draft.heads * draft.dim
         stride, start = page // subpage, page - 2 * draft.layers * subpages * subpage
         # The view counts its own pages, from its own base: the target's count would cut it short.
         count = (pages - 1) * stride + subpages
-        return {
-            TARGET: _Group(view(layout.geometries[TARGET], pages, layout.page_size, page, 0), 0),
-            DRAFT: _Group(view(draft, count, tokens, subpage, start), 0, subpages, stride),
-        }
+        groups, taken = {}, 0
+        for name, geometry in layout.geometries.items():
+            if name != DRAFT:
+                groups[name] = _Group(view(geometry, pages, layout.page_size, page, taken), 0)
+                taken += layout.page_size * geometry.bytes_per_token(1)
+        return groups | {DRAFT: _Group(view(draft, count, tokens, subpage, start), 0, subpages, stride)}

@@ -1,8 +1,10 @@
 """The size of a KV group. No torch here, so that the tuner can do these sums too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-TARGET, DRAFT = "target", "draft"
+from servetune.runtime.layout import Shard
+
+TARGET, INDEX, DRAFT = "target", "index", "draft"
 
 
 @dataclass(frozen=True)
@@ -10,9 +12,10 @@ class KVGeometry:
     layers: int
     heads: int
     dim: int
+    parts: int = 2  # keys and values; an indexer has keys alone
 
-    def bytes_per_token(self, itemsize: int, ranks: int = 1) -> int:
-        """On each tensor-parallel rank. Ranks that outnumber the heads hold a copy of one each."""
-        if self.heads % ranks and ranks % self.heads:
-            raise ValueError(f"{self.heads} KV heads cannot be shared out among {ranks} ranks")
-        return 2 * self.layers * max(self.heads // ranks, 1) * self.dim * itemsize
+    def on(self, shard: Shard) -> "KVGeometry":
+        return replace(self, heads=shard.kv_heads(self.heads).size)
+
+    def bytes_per_token(self, itemsize: int) -> int:
+        return self.parts * self.layers * self.heads * self.dim * itemsize

@@ -1,6 +1,6 @@
-"""Linear layers, and the choice of GEMM for those with MXFP8 weights."""
+"""Linear layers and embeddings, and the choice of GEMM for quantised weights and for experts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,8 +10,15 @@ from servetune.kernels.gemm import gemm_dense, gemm_native, gemm_triton
 from servetune.kernels.gemm_rules import default_tile
 from servetune.kernels.gemm_tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
 from servetune.kernels.gemm_trial import default_tiles_fault
+from servetune.kernels.grouped import grouped_reference, grouped_triton, nvfp4_native
+from servetune.kernels.grouped_rules import FLOAT32_TILE
 from servetune.kernels.launch import describe_gpu
-from servetune.kernels.mxfp8 import Mxfp8, widen
+from servetune.kernels.matrix import Matrix, format_of, widened
+from servetune.kernels.mxfp8 import Mxfp8, round_trip
+from servetune.kernels.nvfp4 import Nvfp4
+from servetune.kernels.routing import Groups
+from servetune.runtime.layout import Cut
+from servetune.runtime.ranks import Ranks
 
 Backend = Literal["auto", "native", "triton"]
 
@@ -20,7 +27,9 @@ Backend = Literal["auto", "native", "triton"]
 class NativeGemm:
     activations: Activations
 
-    def __call__(self, x: torch.Tensor, weight: Mxfp8, rounded: bool = False) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, weight: Mxfp8 | Nvfp4, rounded: bool = False) -> torch.Tensor:
+        if isinstance(weight, Nvfp4):
+            return nvfp4_native(x, weight)
         return gemm_native(x, weight, "bf16" if rounded else self.activations)
 
 
@@ -34,16 +43,33 @@ class TritonGemm:
     def tile(self, shape: Shape) -> Tile:
         return self.tiles.get(shape.bucket()) or default_tile(shape, self.gpu)
 
-    def __call__(self, x: torch.Tensor, weight: Mxfp8, rounded: bool = False) -> torch.Tensor:
-        bucket = Shape(len(x), *weight.shape).bucket()
-        if bucket not in self.launched:
+    def launching(self, shape: Shape) -> Tile:
+        if (bucket := shape.bucket()) not in self.launched:
             self.launched[bucket] = self.tile(bucket)
-        tile = self.launched[bucket]
+        return self.launched[bucket]
+
+    def __call__(self, x: torch.Tensor, weight: Mxfp8 | Nvfp4, rounded: bool = False) -> torch.Tensor:
+        if isinstance(weight, Nvfp4):
+            return grouped_triton(
+                x, weight, None, self.launching(Shape(len(x), weight.shape[0], weight.shape[1], "nvfp4"))
+            )
+        tile = self.launching(Shape(len(x), *weight.shape))
         ready = rounded and tile.design not in FP8_DESIGNS
         return gemm_triton(x, weight, "bf16" if ready else self.activations, tile)
 
 
 Gemm = NativeGemm | TritonGemm
+
+
+def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, shape: Shape) -> torch.Tensor:
+    """The vendor's GEMM would need every expert widened. So on a GPU, native is our kernel's default tile."""
+    x = round_trip(x) if gemm.activations == shape.weights == "mxfp8" else x
+    if not x.is_cuda:
+        return grouped_reference(x, weight, groups)
+    if isinstance(gemm, TritonGemm):
+        return grouped_triton(x, weight, groups, gemm.launching(shape))
+    tile = default_tile(shape, describe_gpu(x.device)) if x.dtype == torch.bfloat16 else FLOAT32_TILE
+    return grouped_triton(x, weight, groups, tile)
 
 
 @dataclass(frozen=True)
@@ -83,8 +109,9 @@ def route_gemms(
 class Linear:
     """Projections that share an input. Neighbours that are stored alike are fused into one weight."""
 
-    weights: tuple[torch.Tensor | Mxfp8, ...]
+    weights: tuple[Matrix, ...]
     bias: torch.Tensor | None = None
+    combine: Callable[[torch.Tensor], torch.Tensor] | None = None  # with the other ranks' products
 
     def takes_mxfp8(self, gemm: Gemm) -> bool:
         """If so, the op that makes the input can round it, which saves a kernel."""
@@ -92,13 +119,38 @@ class Linear:
 
     def __call__(self, x: torch.Tensor, gemm: Gemm, rounded: bool = False) -> torch.Tensor:
         parts = [
-            gemm(x, weight, rounded) if isinstance(weight, Mxfp8) else gemm_dense(x, weight)
+            gemm_dense(x, weight) if isinstance(weight, torch.Tensor) else gemm(x, weight, rounded)
             for weight in self.weights
         ]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        out = self.combine(out) if self.combine else out
         return out if self.bias is None else out.add_(self.bias)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         """The weight of a single projection, widened if need be."""
         (weight,) = self.weights
-        return widen(weight, dtype) if isinstance(weight, Mxfp8) else weight.to(dtype)
+        return widened(weight, dtype)
+
+    def gemms(self) -> Iterator[Shape]:
+        quantized = (weight for weight in self.weights if not isinstance(weight, torch.Tensor))
+        return (Shape(1, weight.shape[0], weight.shape[1], format_of(weight)) for weight in quantized)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    rows: torch.Tensor
+    own: Cut
+    ranks: Ranks
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.own.size == self.own.whole:
+            return self.rows.index_select(0, tokens)
+        local = tokens - self.own.start
+        nearest = local.clamp(0, self.own.size - 1)
+        return self.ranks.sum(self.rows.index_select(0, nearest) * (nearest == local)[:, None])
+
+
+def joined_logits(ranks: Ranks, vocabulary: int, own: torch.Tensor) -> torch.Tensor:
+    missing = -(-vocabulary // ranks.layout.tp) - own.shape[1]
+    stacked = ranks.gather(torch.nn.functional.pad(own, (0, missing)) if missing else own)
+    return stacked.transpose(0, 1).flatten(1)[:, :vocabulary]

@@ -28,11 +28,11 @@ class StepProgram:
     draft_length: int
 
     def __call__(
-        self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int, gemm: Gemm
+        self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int, gemm: Gemm, widest: int = 0
     ) -> StepResult:
         """Only shapes may steer this on the host: a graph would freeze any other host value."""
         table = self.table
-        batch = table.batch(slots, query_starts, token_count)
+        batch = table.batch(slots, query_starts, token_count, widest)
         hidden, taps = self.model.forward(batch, self.kv, gemm, self.drafter.taps if self.drafter else ())
 
         known = table.known[slots]

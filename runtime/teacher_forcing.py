@@ -19,7 +19,7 @@ def run_over(
     """For [rows, length] tokens: the final hidden states and the taps, each [rows, length, hidden]."""
     rows, length = tokens.shape
     pages = rows * pages_for(length, _PAGE_SIZE)
-    kv = KVCache(KVLayout(model.kv_groups, _PAGE_SIZE, kv_dtype), pages, model.device)
+    kv = KVCache(KVLayout(model.kv_groups, _PAGE_SIZE, kv_dtype, shard=model.ranks), pages, model.device)
 
     def count(end: int) -> torch.Tensor:
         return torch.arange(end, dtype=torch.int32, device=model.device)

@@ -1,6 +1,7 @@
 """What each `auto` in the config becomes, once the device and the checkpoint are known."""
 
 import copy
+import math
 import os
 import secrets
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_args
 
+from servetune.kernels.gemm_tiles import Quantization
 from servetune.runtime.errors import BadInput
 from servetune.tuner.combinations import check_combinations
 from servetune.tuner.config import (
@@ -64,7 +66,7 @@ def new_run_folder(home: object, command: str) -> Path:
     return Path(str(home), "runs", name)
 
 
-def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = False) -> Config:
+def settle(given: Mapping[str, Any], device: str = "cpu", stored_as: Quantization = "none") -> Config:
     """The config that runs. The defaults suit a first check, made before the facts are known."""
     values = copy.deepcopy(dict(given))
 
@@ -83,6 +85,10 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
     unnamed = "file" if get("workload.path") else "synthetic" if get("model.random_weights") else "gsm8k"
     fill("workload.name", unnamed)
     fill("model.dtype", _BY_DEVICE[device]["model.dtype"])
+    fill("parallel.tp", ep if type(ep := get("parallel.ep")) is int else 1)
+    fill("context.tp", get("parallel.tp"))
+    if type(ep) is type(tp := get("context.tp")) is int:
+        fill("context.ep", math.gcd(ep, tp))
     quantization = get("model.quantization")
     has_goodput = isinstance(limits := get("goodput"), dict) and any(limits.values())
     is_running = bool(get("backend.url"))
@@ -95,12 +101,15 @@ def settle(given: Mapping[str, Any], device: str = "cpu", stored_mxfp8: bool = F
         "draft.name": "eagle3" if get("draft.path") else "gqa" if has_bundled_head else "none",
         "kv.dtype": get("model.dtype"),
         "probes.logit_requests": 0 if get("gates.min_logit_agreement") is None else 32,
-        "model.quantization": "mxfp8" if stored_mxfp8 else "none",
+        "model.quantization": stored_as,
         "bench.shapes": "minimax_m3_tp1" if is_default_model else "model",
-        "bench.quantizations": ["none", "mxfp8"] if quantization == "auto" else [quantization],
+        "bench.quantizations": ["none", stored_as.replace("none", "mxfp8")]
+        if quantization == "auto"
+        else [quantization],
         "search.objective": "pareto" if is_running else "goodput" if has_goodput else "throughput",
         "search.paddings": [True] if get("backend.name") == "vllm" else [True, False],
         "backend.name": get("backend.name"),
+        "parallel.tp": 1,
         "workload.replay": False,
         "workload.warm_up": 2,
         **{f"context.{name}": get(f"parallel.{name}") for name in ("tp", "ep", "attention_dp")},

@@ -7,7 +7,7 @@ from servetune.tuner.config import Config
 _BUILTIN_ONLY = (
     *("gates.min_choice_accuracy", "gates.min_logit_agreement", "gates.max_memory_gb"),
     *("gates.max_graph_memory_mb", "gates.max_capture_s", "probes.multiple_choice", "probes.logit_requests"),
-    "cluster.address",
+    *("cluster.address", "model.layers"),
 )
 
 
@@ -20,6 +20,10 @@ def check_combinations(config: Config) -> None:
         raise BadInput("workload.path and workload=file go together. Set both, or neither.")
     if (config.draft.name == "eagle3") != (config.draft.path is not None):
         raise BadInput("draft.path and draft=eagle3 go together. Set both, or neither.")
+    if config.model.layers and not config.model.random_weights:
+        raise BadInput(
+            "model.layers: a part of a model serves only for timing. Add model.random_weights=true."
+        )
     search, cluster = config.search, config.cluster
     if search.objective == "goodput" and not config.goodput.is_set:
         raise BadInput(

@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from servetune.kernels.gemm_tiles import Activations, Design
+from servetune.kernels.gemm_tiles import Activations, Design, Quantization
+from servetune.runtime.layout import Layout
 from servetune.tuner.urls import redacted
 
 MAX_BATCH = 1024
@@ -46,7 +47,6 @@ def _number(description: str, **bounds: Any) -> Any:
     return Field(strict=True, allow_inf_nan=False, description=description, **bounds)
 
 
-Quantization = Literal["none", "mxfp8"]
 Flag = Annotated[bool, Field(strict=True, description="true or false")]
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 BatchSizes = Annotated[
@@ -98,6 +98,9 @@ class ModelConfig(Frozen):
     dtype: Literal["bfloat16", "float32"]
     quantization: Quantization
     random_weights: Flag
+    layers: Annotated[int, _whole(1, 1024)] | None = Field(
+        description="a whole number from 1 to 1024, or null"
+    )
 
 
 class DraftConfig(Frozen):
@@ -123,6 +126,18 @@ class ParallelConfig(Frozen):
     tp: _Ranks
     ep: _Ranks
     attention_dp: Flag
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.ep, self.attention_dp)
+
+
+class Seats(NamedTuple):
+    """Where one role's ranks run."""
+
+    section: str  # of the config
+    layout: Layout
+    gpus: range  # among the visible ones
 
 
 class ContextConfig(ParallelConfig):
@@ -353,7 +368,9 @@ class BenchConfig(Frozen):
     ) = Field(
         description="minimax_m3_tp1, minimax_m3_tp4, model, or a list of [N,K,count], with K divisible by 32"
     )
-    quantizations: tuple[Quantization, ...] = Field(min_length=1, description="a list of none and mxfp8")
+    quantizations: tuple[Quantization, ...] = Field(
+        min_length=1, description="a list of none, mxfp8 and nvfp4"
+    )
     batches: BatchSizes = Field(min_length=1)
     decode_prompt: int = _whole(1, 1 << 16)
     decode_outputs: tuple[_Dimension, _Dimension] = Field(description="two token counts, such as [16,272]")
@@ -402,10 +419,20 @@ class Config(Frozen):
         return self.home / "cache" / "triton"
 
     @property
+    def seats(self) -> list[Seats]:
+        """Of the role that decodes, and then of the context role, if there is one."""
+        first = self.context.gpu if self.device == "cuda" else 0
+        context = Seats("context", self.context.layout, range(first, first + self.context.tp))
+        decoding = Seats("parallel", self.parallel.layout, range(self.parallel.tp))
+        return [decoding, context] if self.arm.name == "disaggregated" else [decoding]
+
+    @property
     def gpus(self) -> set[int]:
-        """Those that it serves on, numbered among the visible ones."""
-        apart = self.arm.name == "disaggregated" and self.device == "cuda"
-        return {0, self.context.gpu} if apart else {0}
+        return {gpu for seats in self.seats for gpu in seats.gpus}
+
+    @property
+    def processes(self) -> int:
+        return sum(seats.layout.tp for seats in self.seats)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -172,7 +172,7 @@ class Job(Generic[AnyBackend]):
     def write_tiles(self, tiles: Tiles, tuned_here: Collection[Shape], name: str = "tiles.json") -> Path:
         foreign = {shape: origin for shape, origin in self.given.foreign.items() if shape not in tuned_here}
         table = TileTable.holding(tiles, self.timings(self.config).here, foreign)
-        content = table.model_dump(mode="json", exclude_none=True)
+        content = table.model_dump(mode="json", exclude_defaults=True)
         return run_folder.write_json(self.config.out / name, content)
 
     def save(self, metrics: Metrics, sections: Mapping[str, Any], files: list[Path]) -> dict[str, Any]:
@@ -182,7 +182,7 @@ class Job(Generic[AnyBackend]):
             "command": self.command,
             "config": self.config.plain(),
             "environment": self.labels,
-            "stored_mxfp8": self.loaded.stored_mxfp8,
+            "stored_as": self.loaded.stored_as,
             "gates": [],
             "metrics": metrics,
             **sections,

@@ -49,13 +49,13 @@ def open_job(
             return stack.enter_context(closing(Database(early.home, given["search"]["storage"])))
 
         database = open_database() if early.search.storage or store_file(early.home).exists() else None
-        pool, environment = stack.enter_context(_backends(command, early, given))
-        stored_mxfp8 = with_model and all(pool.on_each(lambda backend: backend.open_model(early.model)))
-        config = auto.settle(given, environment.device_type, stored_mxfp8)
+        pool, environment = stack.enter_context(_backends(command, _seated(command, early), given))
+        stored = pool.on_each(lambda backend: backend.open_model(early.model)) if with_model else []
+        config = auto.settle(given, environment.device_type, *stored[:1])
         conditions = study_conditions(config, environment)
         if is_study and database and config.search.study:
             check_resumable(database, config.search.study, conditions)
-        pool.on_each(lambda backend: backend.lock_gpus(config))
+        pool.on_each(lambda backend: backend.lock_gpus(_seated(command, config)))
         if with_model and environment.backend == "builtin":
             say(f"Loading {config.model.path} on {environment.device}")
         loaded, *others = pool.on_each(lambda backend: prepare(backend, config))
@@ -63,7 +63,7 @@ def open_job(
             raise BadInput(
                 "cluster.address: its nodes read different models or prompts. Give all the same files."
             )
-        given_tiles = tile_source.usable(loaded.mxfp8_weights, environment)
+        given_tiles = tile_source.usable(loaded.weights, environment)
 
         config.home.mkdir(parents=True, exist_ok=True)
         database, ledger = database or open_database(), None
@@ -92,6 +92,11 @@ def open_job(
         if config.fault != "none":
             job.note(f"fault={config.fault} is injected. These figures show a deliberate defect.")
         yield job
+
+
+def _seated(command: str, config: Config) -> Config:
+    """`bench gemm` takes one GPU, whatever layout its shapes come from."""
+    return config.changed({"parallel.tp": 1, "arm.name": "aggregated"}) if command == "bench gemm" else config
 
 
 def _backends(

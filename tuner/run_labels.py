@@ -29,10 +29,13 @@ def run_name(command: str, config: Config, member: SweepMember | None = None) ->
         return f"{command} {config.bench.shapes if isinstance(config.bench.shapes, str) else 'listed shapes'}"
     if command in ("bench engine", "train-draft"):
         return f"{command} {model}"
+    ranks = config.parallel
     parts = (
         model,
         config.backend.is_external and config.backend.name,
         config.model.quantization != "none" and config.model.quantization,
+        ranks.tp > 1 and f"tp{ranks.tp} ep{ranks.ep}{' dp' * ranks.attention_dp}",
+        config.model.layers and f"{config.model.layers} layers",
         draft.tokens and f"{Path(draft.path or draft.name).name} x{draft.length}",
         config.arm.name != "aggregated" and config.arm.name,
         workload.path.name if workload.path else workload.name,

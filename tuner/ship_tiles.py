@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from servetune.runtime.models.base import mxfp8_shapes
+import torch
+
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner import cli
 from servetune.tuner.commands.bench_gemm import minimax_m3
@@ -19,7 +20,9 @@ from servetune.tuner.tile_table import SHIPPED_FOLDER
 def rebuild(model_paths: Sequence[str]) -> int:
     weights = {(n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
     for path in model_paths:
-        weights |= set(mxfp8_shapes(ModelSource(path, random_weights=True).outline()))
+        source = ModelSource(path, random_weights=True)
+        model, _ = source.outline(source.placement(torch.bfloat16, torch.device("meta"), "mxfp8"))
+        weights |= {(shape.n, shape.k) for shape in model.gemms()}
     shapes = as_typed([[n, k, 1] for n, k in sorted(weights)])
     with tempfile.TemporaryDirectory() as out:
         settings = [f"bench.shapes={shapes}", "bench.rows=[8,16,32,64,128,256]", "search.tile_trials=64"]

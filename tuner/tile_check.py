@@ -17,8 +17,8 @@ def checked_tiles(job: Job[BuiltinBackend], config: Config, given: GivenTiles, l
         job.note(note)
     if not given.foreign or config.gemm.backend == "native" or loaded.triton_obstacle:
         return given
-    timings, weights, tiles = job.timings(config), loaded.mxfp8_weights, dict(given.tiles)
-    in_use = [shape for shape in given.foreign if (shape.n, shape.k) in weights]
+    timings, weights, tiles = job.timings(config), loaded.weights, dict(given.tiles)
+    in_use = [shape for shape in given.foreign if shape.at(1) in weights]
     outcomes = {shape: timings.of(shape).get(tiles[shape]) for shape in in_use}
     if unchecked := tuple((shape, tiles[shape]) for shape, outcome in outcomes.items() if outcome is None):
         with progress_bar(f"Checking {len(unchecked)} tiles") as progress:

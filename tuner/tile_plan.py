@@ -37,7 +37,7 @@ def plan_tiles(job: Job[BuiltinBackend], traffic: Traffic, baseline: Measurement
         job.note(f"No GPU: skipping GEMM tiles, and searching the rest on the CPU. {CPU_LABEL}")
         return TilePlan()
     obstacles = {
-        "the model has no MXFP8 layer (use model.quantization=mxfp8)": not job.loaded.mxfp8_gemms,
+        "the model has no quantised layer (use model.quantization=mxfp8)": not job.loaded.gemms,
         "gemm.backend is native": config.gemm.backend == "native",
         "search.tile_trials is 0": not config.search.tile_trials,
         "this workload has no decode step": not traffic.histogram,
@@ -50,7 +50,7 @@ def plan_tiles(job: Job[BuiltinBackend], traffic: Traffic, baseline: Measurement
         steps, rows = _steps_by_size_and_length(traffic, baseline), Counter[int]()
         for (size, length), count in steps.items():
             rows[size * (1 + length)] += count
-        tuned = search_tiles(job, shapes_to_tune(job.loaded.mxfp8_gemms, rows), gpu, budget_share=0.5)
+        tuned = search_tiles(job, shapes_to_tune(job.loaded.gemms, rows), gpu, budget_share=0.5)
         slower = _slower_in_a_step(job, traffic, tuned, steps)
         keep(plan := TilePlan(tuple(tuned), slower, copy_bandwidth(job)))
         return plan

@@ -129,7 +129,8 @@ class _ShapeSearch:
         self._given = [tile for bucket, tile in job.given.tiles if bucket == shape.bucket()]
         offered = (tile for tile in others if not search.tile_designs or tile.design in search.tile_designs)
         tiles = list(dict.fromkeys([default, *self._given, *offered]))
-        self.tiles = TileStudy(shape, gpu, tiles, search.tile_sampler, hash((job.config.seed, shape)) % 2**32)
+        seed = hash((job.config.seed, (shape.m, shape.n, shape.k))) % 2**32
+        self.tiles = TileStudy(shape, gpu, tiles, search.tile_sampler, seed)
         space = digest([self._timings.here.model_dump(), sorted(map(str, tiles))])
         self.tiles.study.keep_in(job.database.studies, f"tiles {shape} {space}")
         self._ended = {tile: outcome for tile, outcome in self._timings.of(shape).items() if tile in tiles}
@@ -145,6 +146,7 @@ class _ShapeSearch:
         """The nearest shapes' winners come before the sampler's choices, but only a few in all."""
         tried, rows = self.tiles.study.tried, min(self.shape.bucket().m, 128)
         nearest = sorted(winners, key=lambda other: shape_distance(self.shape, other))[: 1 + _NEIGHBOURS]
+        rows = self.tiles.tiles[0].block_m if self.shape.is_grouped else rows
         resized = (replace(winners[s], block_m=rows) if s.m != self.shape.m else winners[s] for s in nearest)
         usable = [tile for tile in dict.fromkeys(resized) if tile in self.tiles.tiles and tile not in tried]
         hints = usable[: min(self._hints_left, _NEIGHBOURS)]

@@ -110,8 +110,8 @@ class TileSource:
         self._gemm = gemm
         self._table = TileTable.read(gemm.tiles) if isinstance(gemm.tiles, Path) else None
 
-    def usable(self, weights: Collection[tuple[int, int]], environment: Environment) -> GivenTiles:
-        """`weights` holds the (N, K) that will run."""
+    def usable(self, weights: Collection[Shape], environment: Environment) -> GivenTiles:
+        """`weights` holds the shapes that will run, at M=1."""
         table = _shipped_table(weights, environment) if self._gemm.tiles == "shipped" else self._table
         return table.usable(self._gemm.activations, environment) if table else GivenTiles()
 
@@ -120,9 +120,9 @@ def shipped_tables() -> list[TileTable]:
     return [TileTable.model_validate_json(file.read_bytes()) for file in SHIPPED_FOLDER.iterdir()]
 
 
-def _shipped_table(weights: Collection[tuple[int, int]], environment: Environment) -> TileTable | None:
+def _shipped_table(weights: Collection[Shape], environment: Environment) -> TileTable | None:
     for table in shipped_tables():
-        entries = tuple(entry for entry in table.entries if (entry.shape.n, entry.shape.k) in weights)
+        entries = tuple(entry for entry in table.entries if entry.shape.at(1) in weights)
         if entries and table.device == environment.device:
             return table.model_copy(update={"entries": entries})
     return None

@@ -20,6 +20,7 @@ def _expectations(section: type[BaseModel]) -> dict[str, Any]:
     }
 
 
+_START = "Start a config file with `defaults: [config, _self_]`."
 EXPECTED: dict[str, str] = flatten(_expectations(Config))
 
 
@@ -35,6 +36,8 @@ def suggestion(typed: str, choices: Iterable[str]) -> str:
 
 
 def unknown_key(key: str) -> BadInput:
+    if key in EXPECTED:
+        return BadInput(f"{key} is missing from the config. {_START}")
     return BadInput(f"{key}: there is no such key.{suggestion(key, EXPECTED)} `--cfg job` lists the keys.")
 
 
@@ -49,9 +52,12 @@ def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config
     if problem["type"] == "extra_forbidden":
         raise unknown_key(next(iter(flatten({".".join(path): problem["input"]})), ".".join(path)))
     if problem["type"] == "missing" and key not in flatten(values):
-        raise BadInput(f"{'.'.join(path)} is missing. Start a config file with `defaults: [config, _self_]`.")
+        raise BadInput(f"{'.'.join(path)} is missing. {_START}")
     if key is None:
-        raise BadInput(f"{path[0]} is a section: set the keys in it, which `--cfg job` lists.")
+        raise BadInput(
+            f"{path[0]} is a section: set the keys in it, which `--cfg job` lists. "
+            f"It was given {redacted(ascii(problem['input']))}."
+        )
     value = flatten(values).get(key, problem["input"])
     value = redacted(value) if isinstance(value, str) else value
     raise BadInput(f"{key}: {value!r} is not valid. Use {'auto, or ' * (key in automatic)}{EXPECTED[key]}.")

@@ -2,24 +2,16 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
 
 import torch
 
-from servetune.runtime.arms.channel import Channel
-from servetune.runtime.batch import upload
+from servetune.runtime.arms.channel import Channel, Link
 from servetune.runtime.engine import Engine
 from servetune.runtime.request import Request
-
-
-class Link(Protocol):
-    """Carries small messages between the roles, and raises if the other one is gone."""
-
-    def send(self, message: Any, /) -> None: ...
-    def poll(self) -> bool: ...
-    def recv(self) -> Any: ...
+from servetune.runtime.team import Team
 
 
 @dataclass(frozen=True)
@@ -36,9 +28,9 @@ class Prefilled:
     seconds: float  # to gather and send the KV
 
 
-def serve_context(engine: Engine, link: Link, channel: Channel) -> None:
+def serve_context(engine: Engine | Team, link: Link, channel: Channel) -> None:
     """Prefills until the link sends None."""
-    engine.overlap = False  # a request's pages must outlast the step that finishes it
+    engine.keep_finished()
     buffers: dict[Request, int] = {}
     while True:
         while not buffers or link.poll():
@@ -49,13 +41,10 @@ def serve_context(engine: Engine, link: Link, channel: Channel) -> None:
             engine.submit(request)
         for request in engine.step():
             start, index = time.perf_counter(), buffers.pop(request)
-            slot, length = engine.scheduler.slot_of(request), len(request.prompt)
-            size = engine.kv.layout.payload_bytes(length)
-            engine.kv.gather(engine.table.page_tables[:, slot, None], length, channel.buffers[index, :size])
+            size = engine.payload_layout.payload_bytes(len(request.prompt))
+            tokens = engine.hand_over(request, channel.buffers[index, :size])
             channel.send(index, size)
-            seconds = time.perf_counter() - start
-            tokens = engine.table.tokens[slot, length : length + 1 + engine.settings.draft_length].tolist()
-            link.send(Prefilled(index, tokens, seconds))
+            link.send(Prefilled(index, tokens, time.perf_counter() - start))
 
 
 @dataclass
@@ -68,7 +57,7 @@ class Transfers:
 class GenerationRole:
     """Serves as an engine does. A request holds a staging buffer from its prefill until it gets a slot."""
 
-    def __init__(self, engine: Engine, link: Link, channel: Channel) -> None:
+    def __init__(self, engine: Engine | Team, link: Link, channel: Channel) -> None:
         self._engine, self._link, self._channel = engine, link, channel
         self._unsent: deque[Request] = deque()
         self._free_buffers = list(range(len(channel.buffers)))
@@ -103,36 +92,32 @@ class GenerationRole:
 
     def _take(self, prefilled: Prefilled) -> Request:
         request, start = self._prefilling.pop(prefilled.buffer), time.perf_counter()
-        size = self._engine.kv.layout.payload_bytes(len(request.prompt))
+        size = self._engine.payload_layout.payload_bytes(len(request.prompt))
         self._channel.receive(prefilled.buffer, size)
-        self.transfers.count += 1
-        self.transfers.bytes += size
-        self.transfers.seconds += prefilled.seconds + time.perf_counter() - start
         request.output.append(prefilled.tokens[0])
         if request.finished:
             self._free_buffers.append(prefilled.buffer)
         else:
-            self._engine.submit(request, partial(self._install, prefilled, len(request.prompt)))
+            payload = self._received(self._channel.buffers[prefilled.buffer, :size])
+            self._engine.take_over(request, prefilled.tokens, payload, self._installing(prefilled.buffer))
+        self.transfers.count += 1
+        self.transfers.bytes += size
+        self.transfers.seconds += prefilled.seconds + time.perf_counter() - start
         return request
 
-    def _install(self, prefilled: Prefilled, length: int, slot: int) -> None:
-        engine = self._engine
-        engine.table.tokens[slot, length : length + len(prefilled.tokens)] = upload(
-            prefilled.tokens, engine.device
-        )
-        engine.table.cached[slot].fill_(length)
-        payload = self._channel.buffers[prefilled.buffer, : engine.kv.layout.payload_bytes(length)]
-        if engine.device.type == "cuda":  # the buffer is in use until the device gets to the copy
+    def _received(self, payload: torch.Tensor) -> torch.Tensor:
+        return payload
+
+    @contextmanager
+    def _installing(self, buffer: int) -> Iterator[None]:
+        if self._engine.device.type == "cuda":  # the buffer is in use until the device gets to the copy
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            self._scatter(slot, length, payload.to(engine.device))
+            yield
             end.record()
-            self._scattering.append((prefilled.buffer, start, end))
+            self._scattering.append((buffer, start, end))
         else:
             began = time.perf_counter()
-            self._scatter(slot, length, payload)
+            yield
             self.transfers.seconds += time.perf_counter() - began
-            self._free_buffers.append(prefilled.buffer)
-
-    def _scatter(self, slot: int, length: int, payload: torch.Tensor) -> None:
-        self._engine.kv.scatter(self._engine.table.page_tables[:, slot, None], length, payload)
+            self._free_buffers.append(buffer)

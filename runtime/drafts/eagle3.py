@@ -19,11 +19,13 @@ from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_h
 from servetune.runtime.errors import BadInput
 from servetune.runtime.kv import KVCache
 from servetune.runtime.kv_geometry import DRAFT, KVGeometry
-from servetune.runtime.linear import Gemm, Linear
+from servetune.runtime.linear import Embedding, Gemm, Linear
 from servetune.runtime.models import llama
+from servetune.runtime.models.attention import Step, head_dim, rope_frequencies
 from servetune.runtime.models.base import Model
+from servetune.runtime.models.checkpoint import CheckpointWeights
 from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.weights import CheckpointWeights
+from servetune.runtime.models.weights import Placement
 
 _NOT_FOR_SERVING = ("t2d", "inv_freq", "verifier_lm_head.weight", "verifier_norm.weight")
 
@@ -35,13 +37,13 @@ class Eagle3:
         self._files = files
         self.config = config = read_head_config(files, target_config, taps)
         layer, width = config.layer, target_config.hidden_size
-        hidden, dim = layer.hidden_size, llama.head_dim(layer)
+        hidden, dim = layer.hidden_size, head_dim(layer)
         self.taps = config.taps
         self.kv_groups: Mapping[str, KVGeometry] = {DRAFT: KVGeometry(1, layer.num_key_value_heads, dim)}
         self.grouped_query: bool = layer.num_key_value_heads < layer.num_attention_heads
 
         stored = open_head_tensors(files, config.compact)
-        weights = CheckpointWeights(target.dtype, target.device, files, stored)
+        weights = CheckpointWeights(Placement(target.dtype, target.device, ranks=target.ranks), files, stored)
         joined = len(self.taps) * width
         self._tap_norms = [
             weights.tensor(f"fc_norm.{i}.weight", width) for i in range(len(self.taps)) if config.fc_norm
@@ -51,23 +53,28 @@ class Eagle3:
         self._layer = llama.load_layer(layer, weights, LAYER, attention_inputs=2 * hidden)
         self._hidden_norm = weights.tensor(f"{LAYER}.hidden_norm.weight", hidden)
         self._final_norm = weights.tensor("norm.weight", hidden)
-        self._frequencies = llama.rope_frequencies(layer.rope_parameters, dim).to(target.device)
+        self._frequencies = rope_frequencies(layer.rope_parameters, dim).to(target.device)
 
         # What the head leaves out is the target's, if that has the right shape.
         borrows, vocabulary = hidden == width, config.draft_vocab_size
         reduced = vocabulary != layer.vocab_size
         self._embedding = target.embedding
         if "embed_tokens.weight" in stored or not borrows:
-            self._embedding = weights.tensor("embed_tokens.weight", layer.vocab_size, hidden)
+            self._embedding = weights.embedding("embed_tokens", layer.vocab_size, hidden)
         self._target_ids = torch.arange(vocabulary, dtype=torch.int32, device=target.device)
         if "d2t" in stored or reduced:
-            self._target_ids += weights.read("d2t", (vocabulary,), (torch.int64, torch.int32))
+            self._target_ids += weights.read("d2t", (vocabulary,), (torch.int64, torch.int32)).to(
+                target.device
+            )
         if not 0 <= self._target_ids.min() <= self._target_ids.max() < layer.vocab_size:
             raise BadInput(f"{files.key}: d2t in {files.path} leaves the vocabulary. It must hold offsets.")
         if config.compact:
-            self._head = Linear((target.head.dense(target.dtype)[self._target_ids],))
+            own = target.ranks.vocabulary(layer.vocab_size)
+            self._head = Linear(
+                (Embedding(target.head.dense(target.dtype), own, target.ranks)(self._target_ids),)
+            )
         elif "lm_head.weight" in stored or reduced or not borrows:
-            self._head = weights.linear({"lm_head": vocabulary}, hidden, bias=False)
+            self._head = weights.head("lm_head", vocabulary, hidden)
         else:
             self._head = target.head
         # A norm that the config forgets to declare would cost acceptance and raise no error.
@@ -106,12 +113,12 @@ class Eagle3:
         self, batch: Batch, features: torch.Tensor, kv: KVCache, gemm: Gemm
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What the next draft step takes as its features, and what the LM head takes."""
-        embedded = self._norm(self._embedding.index_select(0, batch.tokens), self._layer.attention_norm)
+        embedded = self._norm(self._embedding(batch.tokens), self._layer.attention_norm)
         normed = self._norm(features, self._hidden_norm)
         residual = normed if self.config.norm_before_residual else features
-        where = llama.place_tokens(batch, kv, DRAFT, self._frequencies)
+        step = Step.of(batch, kv, DRAFT, self._frequencies, gemm)
         inputs = torch.cat([embedded, normed], dim=1)
-        residual, update = self._layer(residual, inputs, kv.layer(DRAFT, 0), where, gemm)
+        residual, update = self._layer(residual, inputs, step)
         output, normed = add_rms_norm(residual, update, self._final_norm, self._layer.eps)
         return normed if self.config.norm_output else output, normed
 

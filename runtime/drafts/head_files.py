@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from servetune.runtime.drafts.head_keys import COMPACT_FORMAT, COMPACT_KEY, declared_taps
 from servetune.runtime.errors import BadInput
+from servetune.runtime.models.checkpoint import StoredTensors, open_safetensors
 from servetune.runtime.models.files import ModelFiles
 from servetune.runtime.models.source import checked_config
-from servetune.runtime.models.weights import StoredTensors, open_safetensors
 
 LAYER = "layers.0"
 _NORM_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
@@ -68,6 +68,8 @@ def _mismatch(config: HeadConfig, values: Mapping[str, Any], target: Any) -> str
     features = values.get("target_hidden_size") or layer.hidden_size
     if values.get("speculators_model_type", "eagle3") != "eagle3" or values.get("num_hidden_layers", 1) != 1:
         return "is not an EAGLE3 head of one layer"
+    if layer.model_type not in ("llama", "qwen2", "qwen3"):
+        return f"has a layer of type {layer.model_type}, which is not supported in a head"
     if switched_off := [flag for flag in _REQUIRED_FLAGS if values.get(flag) is False]:
         return f"turns off {switched_off[0]}, which is not supported"
     if values.get(COMPACT_KEY, COMPACT_FORMAT) != COMPACT_FORMAT:

@@ -8,7 +8,7 @@ from torch import nn
 
 from servetune.runtime.drafts.head_files import LAYER, default_taps
 from servetune.runtime.drafts.head_keys import with_taps
-from servetune.runtime.models import llama
+from servetune.runtime.models.attention import head_dim, rope_frequencies
 
 
 def head_config(target: Any, kv_heads: int, draft_vocab_size: int) -> dict[str, Any]:
@@ -19,10 +19,10 @@ def head_config(target: Any, kv_heads: int, draft_vocab_size: int) -> dict[str, 
         "model_type": "llama",
         "num_hidden_layers": 1,
         "hidden_size": target.hidden_size,
-        "intermediate_size": target.intermediate_size,
+        "intermediate_size": getattr(target, "dense_intermediate_size", target.intermediate_size),
         "num_attention_heads": target.num_attention_heads,
         "num_key_value_heads": kv_heads,
-        "head_dim": llama.head_dim(target),
+        "head_dim": head_dim(target),
         "hidden_act": "silu",
         "rms_norm_eps": target.rms_norm_eps,
         "rope_theta": float(target.rope_parameters["rope_theta"]),
@@ -76,7 +76,7 @@ class TrainableHead(nn.Module):
         """
         rows, length, _ = embedded.shape
         positions = torch.arange(length, device=embedded.device)
-        frequencies = llama.rope_frequencies(self._rope, self._dim).to(embedded.device, non_blocking=True)
+        frequencies = rope_frequencies(self._rope, self._dim).to(embedded.device, non_blocking=True)
         normed_taps = [norm(tap.float()) for norm, tap in zip(self.fc_norm, taps, strict=True)]
         carried = self.fc(torch.cat(normed_taps, dim=-1)).float()
         embedded = self.input_layernorm(embedded.float())

@@ -113,7 +113,7 @@ class Distillation:
         hidden, taps = run_over(target, tokens, NativeGemm("bf16"), target.dtype, tap_layers)
         teacher = hidden.flatten(0, 1)[labelled] @ self._lm_head.T
         labels = torch.softmax(teacher.float() / _TEACHER_TEMPERATURE, dim=-1)
-        embedded = target.embedding[tokens]
+        embedded = target.embedding.rows[tokens]
         for student in self.students:
             with torch.autocast(target.device.type, torch.bfloat16, enabled=target.dtype == torch.bfloat16):
                 # What the teacher says at position p, draft step j says at slot p - j - 1.

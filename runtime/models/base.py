@@ -1,23 +1,25 @@
 """What the engine needs from an architecture."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
 
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels.gemm_tiles import Shape
 from servetune.runtime.batch import Batch
 from servetune.runtime.kv import KVCache
 from servetune.runtime.kv_geometry import KVGeometry
-from servetune.runtime.linear import Gemm, Linear
+from servetune.runtime.linear import Embedding, Gemm, Linear
+from servetune.runtime.ranks import Ranks
 
 
 class Model(Protocol):
     dtype: torch.dtype
     device: torch.device
-    kv_groups: Mapping[str, KVGeometry]
-    embedding: torch.Tensor
+    ranks: Ranks
+    kv_groups: Mapping[str, KVGeometry]  # with the heads of all ranks
+    embedding: Embedding
     head: Linear
 
     def forward(
@@ -25,10 +27,5 @@ class Model(Protocol):
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Each token's final, normed hidden state, and its residual stream as it enters the `taps` layers."""
 
-    def linears(self) -> Iterator[Linear]: ...
-
-
-def mxfp8_shapes(model: Model) -> Counter[tuple[int, int]]:
-    """How many MXFP8 GEMMs of each (N, K) one step runs."""
-    weights = (weight for linear in model.linears() for weight in linear.weights)
-    return Counter((w.shape[0], w.shape[1]) for w in weights if isinstance(w, Mxfp8))
+    def gemms(self) -> Counter[Shape]:
+        """Those of one step that take a tile, at M=1."""

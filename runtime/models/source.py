@@ -5,51 +5,67 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from servetune.kernels.gemm_tiles import Format, Quantization
 from servetune.runtime.errors import BadInput
-from servetune.runtime.models import llama
+from servetune.runtime.models import llama, minimax_m3
 from servetune.runtime.models.base import Model
+from servetune.runtime.models.checkpoint import CheckpointWeights, open_safetensors
 from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.models.names import by_our_names
 from servetune.runtime.models.text import ModelText
-from servetune.runtime.models.weights import (
-    CheckpointWeights,
-    RandomWeights,
-    ShapesOnly,
-    Weights,
-    open_safetensors,
-)
+from servetune.runtime.models.weights import Placement, RandomWeights, ShapesOnly
+from servetune.runtime.ranks import Ranks
 
-# A family's module offers MODEL_TYPES, unsupported(config) and Decoder(config, weights).
-FAMILIES = {model_type: family for family in (llama,) for model_type in family.MODEL_TYPES}
+# A family's module offers MODEL_TYPES; text_settings(stored), the part of config.json for transformers to
+# read; unsupported(config), which names what it would get wrong; has_experts(config, layer); and load.
+FAMILIES: dict[str, Any] = {name: family for family in (llama, minimax_m3) for name in family.MODEL_TYPES}
 
 
 class ModelSource(ModelText):
-    def __init__(self, path: str, random_weights: bool = False) -> None:
+    def __init__(self, path: str, random_weights: bool = False, layers: int | None = None) -> None:
+        """With `layers`, only the first so many."""
         super().__init__(path, random_weights)
         self._random_weights = random_weights
-        self.config = checked_config(self._stored, self._files)
+        self.config = config = checked_config(self._stored, self._files)
+        self._family = FAMILIES[config.model_type]
+        if layers and layers > config.num_hidden_layers:
+            raise BadInput(f"model.layers: {path} has {config.num_hidden_layers}. Use that many at most.")
+        config.num_hidden_layers = layers or config.num_hidden_layers
+        self.has_experts = any(self._family.has_experts(config, i) for i in range(config.num_hidden_layers))
         transformed = " with transforms" if self._quantization.get("transform_config") else ""
-        if self.quantized_as and (transformed or not self.stored_mxfp8):
+        if self.quantized_as and (transformed or self.stored_as == "none"):
             raise BadInput(
-                f"model.path: {path} is quantised as {self.quantized_as!r}{transformed}, which is not "
-                "supported. Use an unquantised or an MXFP8 checkpoint."
+                f"model.path: {path} is quantised as {' and '.join(map(repr, sorted(self.quantized_as)))}"
+                f"{transformed}, which is not supported. Use an unquantised, an MXFP8 or an NVFP4 checkpoint."
             )
 
-    def load(self, dtype: torch.dtype, device: torch.device, quantized: bool, seed: int = 0) -> Model:
-        weights: Weights
+    def placement(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization, ranks: Ranks | None = None
+    ) -> Placement:
+        if quantization == "none":
+            return Placement(dtype, device, ranks=ranks or Ranks())
+        if self.stored_as not in ("none", quantization) and not self._random_weights:
+            raise BadInput(
+                f"model.quantization: {self._files.path} is stored as {self.stored_as}, and a second "
+                f"rounding would lose more than {quantization} does. Use auto, or an unquantised checkpoint."
+            )
+        # As in the published mixed checkpoints: the experts hold nearly all the weights.
+        mixed = "mxfp8" in self.quantized_as if self.quantized_as else self.has_experts
+        linears: Format = "mxfp8" if mixed else quantization
+        return Placement(dtype, device, linears, quantization, ranks or Ranks())
+
+    def load(self, placement: Placement, seed: int = 0) -> Model:
         if self._random_weights:
-            weights = RandomWeights(dtype, device, quantized, seed)
-        else:
-            stored = open_safetensors(self._files)
-            weights = CheckpointWeights(dtype, device, self._files, stored, quantized, self.stored_mxfp8)
-        return self._built(weights)
+            return self._family.load(self.config, RandomWeights(placement, seed))
+        stored = by_our_names(open_safetensors(self._files))
+        return self._family.load(
+            self.config, CheckpointWeights(placement, self._files, stored, self.stored_as != "none")
+        )
 
-    def outline(self) -> Model:
-        """The model in MXFP8, for its shapes alone. No weight is read."""
-        return self._built(ShapesOnly())
-
-    def _built(self, weights: Weights) -> Model:
-        model: Model = FAMILIES[self.config.model_type].Decoder(self.config, weights)
-        return model
+    def outline(self, placement: Placement) -> tuple[Model, int]:
+        """The model for its shapes alone, and the bytes that it would take. No weight is read."""
+        weights = ShapesOnly(placement)
+        return self._family.load(self.config, weights), weights.nbytes
 
     def _setting(self, name: str) -> Any:
         return getattr(self.config, name)
@@ -63,9 +79,15 @@ def checked_config(stored: dict[str, Any], files: ModelFiles) -> Any:
             f"{named} has model_type {model_type!r}, which is not supported. "
             f"Use a model of type {', '.join(FAMILIES)}."
         )
+    family = FAMILIES[model_type]
     try:
-        config = AutoConfig.for_model(**stored)
-        feature = FAMILIES[model_type].unsupported(config)
+        config = AutoConfig.for_model(**family.text_settings(stored))
+        feature = family.unsupported(config)
+        if config.num_attention_heads % config.num_key_value_heads:
+            feature = "a head count that is no multiple of the KV head count"
+        routed = sum(family.has_experts(config, layer) for layer in range(config.num_hidden_layers))
+        if routed and not 1 <= config.num_experts_per_tok <= config.num_experts:
+            feature = f"{config.num_experts_per_tok} experts for each token, out of {config.num_experts}"
     except Exception as error:  # transformers' validators raise several unrelated types
         reason = " ".join(str(error).split())
         raise BadInput(f"{named} has a config.json that is not valid ({reason}). Mend it.") from None

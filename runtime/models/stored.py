@@ -4,8 +4,11 @@ import json
 from importlib.resources import files as package_files
 from typing import Any
 
+from servetune.kernels.gemm_tiles import Quantization
 from servetune.runtime.models.files import ModelFiles
 
+_MXFP8_NAMES = {"mxfp8", "mxfp8-quantized"}
+_NVFP4_NAMES = {"nvfp4", "w4a16_nvfp4", "nvfp4-pack-quantized"}
 _PRESETS = json.loads(package_files(__package__).joinpath("presets.json").read_bytes())
 
 
@@ -18,14 +21,21 @@ class StoredConfig:
         self._quantization = quantization | quantization.get("quantization", {})
 
     @property
-    def quantized_as(self) -> str | None:
-        """Under MiniMax's, ModelOpt's or compressed-tensors' key."""
+    def quantized_as(self) -> set[str]:
+        """Under MiniMax's, ModelOpt's or compressed-tensors' key. ModelOpt's mixed ones name each layer's."""
+        if not self._quantization:
+            return set()
+        layers = self._quantization.get("quantized_layers") or {}
         names = (self._quantization.get(key) for key in ("quant_algo", "format", "quant_method"))
-        return str(next(filter(None, names), None)) if self._quantization else None
+        each = [layer.get("quant_algo") for layer in layers.values()] or [next(filter(None, names), None)]
+        return {str(name).lower() for name in each}
 
     @property
-    def stored_mxfp8(self) -> bool:
-        return str(self.quantized_as).lower() in ("mxfp8", "mxfp8-quantized")
+    def stored_as(self) -> Quantization:
+        """The narrowest format that it holds. One that the runtime does not read counts as none."""
+        if not self.quantized_as or self.quantized_as - _MXFP8_NAMES - _NVFP4_NAMES:
+            return "none"
+        return "nvfp4" if self.quantized_as & _NVFP4_NAMES else "mxfp8"
 
     def _optional(self, name: str) -> dict[str, Any]:
         return {} if self._is_preset else self._files.json(name)

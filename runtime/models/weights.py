@@ -1,146 +1,154 @@
-"""The one place where a model gets its tensors: from safetensors files, or at random."""
+"""The one place where a model gets its shard of each tensor, in the format that it serves in."""
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from servetune.kernels import mxfp8
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels import matrix, mxfp8, nvfp4
+from servetune.kernels.gemm_tiles import Format
+from servetune.kernels.matrix import Matrix
 from servetune.runtime.errors import BadInput
-from servetune.runtime.linear import Linear
-from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.layout import Cut, Indivisible
+from servetune.runtime.linear import Embedding, Linear, joined_logits
+from servetune.runtime.ranks import Ranks
 
-_INDEX = "model.safetensors.index.json"
-# MiniMax's "weight_scale_inv" is multiplied too, despite its name.
-_SCALE_NAMES = ("weight_scale", "weight_scale_inv")
-_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
-StoredTensors = dict[str, Callable[[], torch.Tensor]]  # each is read when it is called
+@dataclass(frozen=True)
+class Placement:
+    dtype: torch.dtype
+    device: torch.device
+    linears: Format = "bf16"
+    experts: Format = "bf16"
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 class Weights(ABC):
-    def __init__(self, dtype: torch.dtype, device: torch.device, quantized: bool) -> None:
-        self.dtype = dtype
-        self.device = device
-        self._quantized = quantized
+    def __init__(self, placement: Placement) -> None:
+        self.dtype, self.device, self.ranks = placement.dtype, placement.device, placement.ranks
+        self._placement = placement
 
     @abstractmethod
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """An unquantised tensor, in the model's dtype."""
+    def _values(self, name: str, shape: tuple[int, ...], mean: float = 0.0) -> torch.Tensor:
+        """A whole unquantised tensor, wherever it lies. Random values would lie around `mean`."""
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool, quantize: bool = True) -> Linear:
-        """The named projections of one input, fused. `quantize` says whether to quantise them on load."""
-        matrices = [self._matrix(name, rows, inputs, quantize) for name, rows in outputs.items()]
-        fused = tuple(_stacked(list(alike)) for _, alike in groupby(matrices, type))
-        if not bias:
-            return Linear(fused)
-        return Linear(fused, torch.cat([self.tensor(f"{name}.bias", rows) for name, rows in outputs.items()]))
+    def tensor(self, name: str, *shape: Cut | int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        cuts = [Cut.of(size) for size in shape]
+        values = self._values(name, tuple(cut.whole for cut in cuts), float("norm" in name))
+        return self._placed(values[tuple(cut.span for cut in cuts)], dtype or self.dtype)
 
-    def _matrix(self, name: str, rows: int, inputs: int, quantize: bool) -> torch.Tensor | Mxfp8:
-        if not (self._quantized and quantize):
-            return self.tensor(f"{name}.weight", rows, inputs)
-        if inputs % mxfp8.BLOCK:
-            raise BadInput(
-                f"model.quantization: MXFP8 needs input widths divisible by 32, and {name} has {inputs}. "
-                "Use model.quantization=none."
-            )
-        return mxfp8.quantize(self.tensor(f"{name}.weight", rows, inputs))
+    def gain_around_one(self, name: str, size: int) -> torch.Tensor:
+        """Gemma's kind. It stays in float32, since bf16 would round most of it away."""
+        return self._placed(self._values(name, (size,)), self.dtype).float() + 1
+
+    def linear(
+        self, outputs: Mapping[str, Cut | int], inputs: Cut | int, bias: bool = False, quantize: bool = True
+    ) -> Linear:
+        """The named projections of one input, fused. `quantize` says whether to quantise them on load.
+
+        With a part of the inputs, the ranks' products are summed.
+        """
+        form, inputs = self._placement.linears if quantize else "bf16", Cut.of(inputs)
+        matrices = [self._matrix(name, Cut.of(rows), inputs, form) for name, rows in outputs.items()]
+        return Linear(
+            tuple(matrix.stacked(list(alike)) for _, alike in groupby(matrices, type)),
+            torch.cat([self.tensor(f"{name}.bias", rows) for name, rows in outputs.items()])
+            if bias
+            else None,
+            self.ranks.sum if inputs.size < inputs.whole else None,
+        )
+
+    def embedding(self, name: str, vocabulary: int, hidden: int) -> Embedding:
+        own = self.ranks.vocabulary(vocabulary)
+        return Embedding(self.tensor(f"{name}.weight", own, hidden), own, self.ranks)
+
+    def head(self, name: str, vocabulary: int, hidden: int, tied: Embedding | None = None) -> Linear:
+        own = self.ranks.vocabulary(vocabulary)
+        head = Linear((tied.rows,)) if tied else self.linear({name: own}, hidden, quantize=False)
+        return (
+            replace(head, combine=partial(joined_logits, self.ranks, vocabulary))
+            if own.size < vocabulary
+            else head
+        )
+
+    def experts(self, names: Sequence[str], rows: Cut, inputs: Cut) -> Matrix:
+        """The named matrices, stacked. Each is copied in as it is read, so the stack is never held twice."""
+        stack = None
+        for index, name in enumerate(names):
+            part = self._matrix(name, rows, inputs, self._placement.experts)
+            if stack is None:
+                form = matrix.format_of(part)
+                stack = matrix.empty(len(names) * rows.size, inputs.size, form, self.dtype, self.device)
+            if type(part) is not type(stack):
+                raise BadInput(
+                    f"model.path: {name} is stored unlike {names[0]}. Quantise a layer's experts alike."
+                )
+            matrix.mapped(torch.Tensor.copy_, matrix.rows_of(stack, index * rows.size, rows.size), part)
+        assert stack is not None
+        return stack
+
+    def _matrix(self, name: str, rows: Cut, inputs: Cut, form: Format) -> Matrix:
+        check_blocks(name, inputs, form)
+        whole = self._values(f"{name}.weight", (rows.whole, inputs.whole))
+        own = self._placed(whole[rows.span, inputs.span], self.dtype)
+        if form == "nvfp4":  # its scale is the whole tensor's, on every rank alike
+            return nvfp4.quantize(own, (own if own.shape == whole.shape else whole).abs().max().to(own))
+        return mxfp8.quantize(own) if form == "mxfp8" else own
+
+    def _placed(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A copy, since a file is mapped: it may be unaligned, and may change while the model serves."""
+        return values.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _stacked(matrices: list[Any]) -> torch.Tensor | Mxfp8:
-    if len(matrices) == 1:
-        return matrices[0]
-    if isinstance(matrices[0], Mxfp8):
-        elements = torch.cat([matrix.codes for matrix in matrices]).view(torch.float8_e4m3fn)
-        return Mxfp8(elements, torch.cat([matrix.scales for matrix in matrices]))
-    return torch.cat(matrices)
+def check_blocks(name: str, inputs: Cut, form: Format) -> None:
+    if form != "bf16" and inputs.whole % mxfp8.BLOCK:
+        raise BadInput(
+            f"model.quantization: {form.upper()} needs input widths divisible by 32, and {name} has "
+            f"{inputs.whole}. Use model.quantization=none."
+        )
+    if form != "bf16" and inputs.size % mxfp8.BLOCK:
+        raise Indivisible(f"{inputs.whole // mxfp8.BLOCK} blocks of 32 quantised inputs in {name}")
 
 
 class RandomWeights(Weights):
-    def __init__(self, dtype: torch.dtype, device: torch.device, quantized: bool, seed: int) -> None:
-        super().__init__(dtype, device, quantized)
-        self._generator = torch.Generator(device).manual_seed(seed)
+    """A tensor follows from its name and the seed, so any layout gets the same model."""
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+    def __init__(self, placement: Placement, seed: int) -> None:
+        super().__init__(placement)
+        self._seed, self._generator = seed, torch.Generator(self.device)
+
+    def _values(self, name: str, shape: tuple[int, ...], mean: float = 0.0) -> torch.Tensor:
+        self._generator.manual_seed(zlib.crc32(name.encode(), self._seed))
         values = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return values.normal_(float(name.endswith("norm.weight")), 0.02, generator=self._generator)
+        return values.normal_(mean, 0.02, generator=self._generator)
 
 
 class ShapesOnly(Weights):
-    """Tensors with no memory behind them, quantised as they would be on load."""
+    """Tensors with no memory behind them, and a count of the bytes that they would take."""
 
-    def __init__(self) -> None:
-        super().__init__(torch.bfloat16, torch.device("meta"), quantized=True)
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(replace(placement, device=torch.device("meta")))
+        self.nbytes = 0
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def _values(self, name: str, shape: tuple[int, ...], mean: float = 0.0) -> torch.Tensor:
+        return torch.empty(shape, device=self.device)
 
+    def gain_around_one(self, name: str, size: int) -> torch.Tensor:
+        return self.tensor(name, size, dtype=torch.float32)
 
-def open_safetensors(files: ModelFiles) -> StoredTensors:
-    """Opening checks a shard's length against its header, so a cut file is found before any loading."""
-    tensors: StoredTensors = {}
-    shard_names = set(files.json(_INDEX).get("weight_map", {}).values()) or {"model.safetensors"}
-    for file in map(files.require, sorted(shard_names)):
-        try:
-            shard = safe_open(file, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise BadInput(f"{file} is truncated or damaged ({error}). Fetch it again.") from None
-        names = shard.keys()
-        tensors |= {name: partial(shard.get_tensor, name) for name in names}
-    return tensors
+    def experts(self, names: Sequence[str], rows: Cut, inputs: Cut) -> Matrix:
+        return self._matrix(names[0], rows.times(len(names)), inputs, self._placement.experts)
 
+    def _matrix(self, name: str, rows: Cut, inputs: Cut, form: Format) -> Matrix:
+        check_blocks(name, inputs, form)
+        made = matrix.empty(rows.size, inputs.size, form, self.dtype, self.device)
+        self.nbytes += made.nbytes
+        return made
 
-class CheckpointWeights(Weights):
-    def __init__(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        files: ModelFiles,
-        stored: StoredTensors,
-        quantized: bool = False,
-        stored_mxfp8: bool = False,
-    ) -> None:
-        super().__init__(dtype, device, quantized)
-        self._files = files
-        self._stored = stored
-        self._stored_mxfp8 = stored_mxfp8
-        self.unread = set(stored)
-
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self.read(name, shape, _PLAIN_DTYPES).to(self.dtype)
-
-    def _matrix(self, name: str, rows: int, inputs: int, quantize: bool) -> torch.Tensor | Mxfp8:
-        if not self._stored_mxfp8:
-            return super()._matrix(name, rows, inputs, quantize)
-        # The tensors say which layers the producer left out; its lists of patterns differ by format.
-        scale_name = next((f"{name}.{end}" for end in _SCALE_NAMES if f"{name}.{end}" in self._stored), None)
-        if scale_name is None:
-            return self.tensor(f"{name}.weight", rows, inputs)
-        elements = self.read(f"{name}.weight", (rows, inputs), (torch.float8_e4m3fn,))
-        scales = self.read(scale_name, (rows, inputs // mxfp8.BLOCK), (torch.uint8, torch.float8_e8m0fnu))
-        matrix = Mxfp8(elements, scales.view(torch.uint8))
-        # The kernels' bit moves would read a NaN element as 480.
-        if ((matrix.codes & 0x7F) == 0x7F).any() or (matrix.scales == 255).any():
-            raise self._refusal(f"holds NaN in {name}. Quantise the model again.")
-        return matrix if self._quantized else mxfp8.widen(matrix, self.dtype)
-
-    def read(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
-        if name not in self._stored:
-            raise self._refusal(f"lacks the tensor {name}. Fetch the checkpoint again.")
-        tensor = self._stored[name]()
-        self.unread.discard(name)
-        if tensor.shape != shape or tensor.dtype not in dtypes:
-            raise self._refusal(
-                f"has {name} as {tensor.dtype} {list(tensor.shape)}, but config.json "
-                f"calls for {dtypes[0]} {list(shape)}. Use the config that belongs to these weights."
-            )
-        # A copy, since the file is mapped: it may be unaligned, and may change while the model serves.
-        return tensor.to(self.device, copy=True)
-
-    def _refusal(self, problem: str) -> BadInput:
-        return BadInput(f"{self._files.key}: {self._files.path} {problem}")
+    def _placed(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        self.nbytes += values.numel() * dtype.itemsize
+        return torch.empty(values.shape, dtype=dtype, device=self.device)

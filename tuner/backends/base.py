@@ -4,26 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from servetune.kernels.gemm_tiles import Quantization, Shape
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Failure, Measurement, Trial
 
 Progress = Callable[[float], object]
+Gemms = tuple[tuple[Shape, int], ...]  # those that take a tile, at M=1, with their counts in one step
 
 
 @dataclass(frozen=True)
 class Loaded:
     """A backend's model, and what can be tuned on it."""
 
-    mxfp8_gemms: tuple[tuple[int, int, int], ...] = ()  # (N, K, count) in one step
+    gemms: Gemms = ()
     triton_obstacle: str | None = None  # why tiles cannot run
     prompts_digest: str = ""
     index: int = 0  # among the configs that the backend has loaded
-    stored_mxfp8: bool = False
+    stored_as: Quantization = "none"
     notes: tuple[str, ...] = ()  # on its workload, and on what it cannot do
 
     @property
-    def mxfp8_weights(self) -> set[tuple[int, int]]:
-        return {(n, k) for n, k, _ in self.mxfp8_gemms}
+    def weights(self) -> set[Shape]:
+        return {shape for shape, _ in self.gemms}
 
 
 class Backend(Protocol):
@@ -32,8 +34,8 @@ class Backend(Protocol):
     def lock_gpus(self, config: Config) -> None:
         """Waits until no other job uses them."""
 
-    def open_model(self, model: ModelConfig) -> bool:
-        """Checks the model's config, and says whether its checkpoint is MXFP8."""
+    def open_model(self, model: ModelConfig) -> Quantization:
+        """Checks the model's config, and says how its checkpoint is stored."""
 
     def load(self, config: Config) -> Loaded:
         """Raises BadInput for whatever would keep this config from running."""
@@ -55,6 +57,17 @@ class Replay:
     milliseconds: dict[int, dict[str, float]]
     relative_error: dict[int, dict[str, float]]
     marlin_obstacle: str | None  # why Marlin did not run, although vLLM is installed
+
+
+@dataclass(frozen=True)
+class GroupedSpeed:
+    """`bench gemm`'s figures for one launch of the grouped kernel."""
+
+    shape: Shape
+    tuned_us: float
+    default_us: float
+    peer_us: float  # torch's grouped GEMM in bf16; for a linear layer, the native path
+    read_bytes: float  # of the active experts' weights
 
 
 @dataclass(frozen=True)

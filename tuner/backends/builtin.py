@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.kernels.gemm_tiles import Activations, Quantization, Shape, Tile
 from servetune.runtime.errors import BadInput
-from servetune.tuner.backends.base import EngineSpeed, Loaded, Progress, Replay
+from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.console import say
 from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, SizeCost, Tiles, Trial
@@ -48,14 +48,10 @@ class BuiltinBackend:
         if config.device == "cuda":
             self._set_up_by(lock)
 
-    def open_model(self, model: ModelConfig) -> bool:
+    def open_model(self, model: ModelConfig) -> Quantization:
         return self._set_up("open_model", model)
 
     def load(self, config: Config) -> Loaded:
-        if max(config.parallel.tp, config.context.tp) > 1:
-            raise BadInput(
-                "parallel.tp: the built-in runtime has one rank for each role. Use 1, or measure on a server."
-            )
         self.lock_gpus(config)
         return self._set_up("load", config)
 
@@ -87,9 +83,14 @@ class BuiltinBackend:
     def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
         return self._attempt("time_tile", shape, tile, activations)
 
-    def mxfp8_shapes(self) -> tuple[tuple[int, int, int], ...]:
-        """(N, K, count) of the opened model's GEMMs, if it is quantised."""
-        return self._set_up("mxfp8_shapes")
+    def gemms(self, config: Config) -> Gemms:
+        """Of one rank of the opened model, which is not loaded."""
+        return self._set_up("gemms", config)
+
+    def bench_grouped(
+        self, shape: Shape, tile: Tile | None, activations: Activations
+    ) -> GroupedSpeed | Failure:
+        return self._attempt("bench_grouped", shape, tile, activations)
 
     def replay_gemms(
         self, config: Config, shapes: Sequence[tuple[int, int, int]], tiles: Tiles, progress: Progress

@@ -122,7 +122,7 @@ def _room(config: Config, wanted_device: str) -> tuple[int, int]:
         return 0, max(int(free.get("CPU", 0)) if config.cluster.workers else nodes, 1)
     if not total.get("GPU"):
         raise BadInput("device: the Ray cluster has no GPU. Use device=cpu, or another cluster.address.")
-    gpus = 1 + config.context.gpu * (config.arm.name == "disaggregated")
+    gpus = 1 + max(config.changed({"device": "cuda"}).gpus)
     return gpus, max(int(free.get("GPU", 0)) // gpus, 1)
 
 

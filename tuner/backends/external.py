@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import servetune
+from servetune.kernels.gemm_tiles import Quantization
 from servetune.runtime.errors import BadInput
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import expand_head
@@ -46,7 +47,7 @@ class ExternalBackend:
             closing(Worker(config.kernel_cache, "servetune.tuner.worker.text_host"))
         )
         self._workloads: list[list[Conversation]] = []
-        self._stored_mxfp8: dict[str, bool] = {}
+        self._stored_as: dict[str, Quantization] = {}
         self._heads: dict[object, Head | None] = {}
         self._gpus = [] if config.backend.url or wanted_device == "cpu" else visible_gpus()
         if config.backend.url:
@@ -69,9 +70,9 @@ class ExternalBackend:
     def lock_gpus(self, config: Config) -> None:
         self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
 
-    def open_model(self, model: ModelConfig) -> bool:
-        self._stored_mxfp8[model.path] = self._ask("open_model", model)
-        return self._stored_mxfp8[model.path]
+    def open_model(self, model: ModelConfig) -> Quantization:
+        self._stored_as[model.path] = self._ask("open_model", model)
+        return self._stored_as[model.path]
 
     def load(self, config: Config) -> Loaded:
         if config.backend.url:
@@ -79,14 +80,14 @@ class ExternalBackend:
         else:
             check_startable(config)
         self.lock_gpus(config)
-        stored_mxfp8 = self.open_model(config.model)
+        stored_as = self.open_model(config.model)
         conversations, notes = self._ask("conversations", config)
         self._workloads.append(conversations)
         caveats = [] if config.backend.url else self._export(config).caveats
         return Loaded(
             prompts_digest=prompts_digest(conversations),
             index=len(self._workloads) - 1,
-            stored_mxfp8=stored_mxfp8,
+            stored_as=stored_as,
             notes=(*notes, _NO_COUNTS if config.backend.name == "openai" else _NO_INSIGHT, *caveats),
         )
 
@@ -149,7 +150,7 @@ class ExternalBackend:
         if (key := (config.model.path, draft.name, draft.path, draft.layer_ids)) not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
             self._heads[key] = servable_head(draft, folder, partial(expand_head, config))
-        return Deployment(config, self._heads[key], self._stored_mxfp8[config.model.path])
+        return Deployment(config, self._heads[key], self._stored_as[config.model.path])
 
     def _ask(self, method: str, *arguments: object) -> Any:
         try:

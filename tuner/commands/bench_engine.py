@@ -36,7 +36,7 @@ def run(given: Mapping[str, Any]) -> None:
 def _check(config: Config) -> None:
     bench = config.bench
     if config.draft.name != "none" or config.arm.name != "aggregated":
-        raise BadInput("`bench engine` times plain decoding in one process. Use draft=none arm=aggregated.")
+        raise BadInput("`bench engine` times plain decoding in one role. Use draft=none arm=aggregated.")
     if (most := max(*bench.batches, bench.mixed_concurrency)) > config.engine.max_batch:
         raise BadInput(
             f"engine.max_batch: bench.batches and bench.mixed_concurrency reach {most}. Use that much."
@@ -49,5 +49,5 @@ def _check(config: Config) -> None:
 
 def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
     backend.check_engine_bench(config)
-    quantizes = "mxfp8" in config.bench.quantizations
-    return Loaded(backend.mxfp8_shapes() if quantizes else ())
+    variants = (config.changed({"model.quantization": each}) for each in config.bench.quantizations)
+    return Loaded(tuple(gemm for variant in variants for gemm in backend.gemms(variant)))

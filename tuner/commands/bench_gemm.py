@@ -3,19 +3,22 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from servetune.dashboards.terminal import summary
+from servetune.kernels.gemm_tiles import Shape
 from servetune.runtime.errors import BadInput
-from servetune.tuner.backends.base import Loaded
+from servetune.tuner.backends.base import Gemms, Loaded, Replay
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import succeeded
+from servetune.tuner.job import Job, succeeded
 from servetune.tuner.job_start import open_job
 from servetune.tuner.metrics import Metrics
 from servetune.tuner.spaces.tiles import shapes_to_tune
 from servetune.tuner.tile_search import as_tiles, copy_bandwidth, search_tiles
+from servetune.tuner.trial import Tiles
 
 Shapes = tuple[tuple[int, int, int], ...]  # (N, K, count)
 
@@ -33,15 +36,20 @@ def minimax_m3(tp: int) -> Shapes:
 
 
 def run(given: Mapping[str, Any]) -> None:
-    with open_job("bench gemm", given, _prepare, with_model=False) as job:
-        config, gpu, shapes = job.config, job.environment.gpu, job.loaded.mxfp8_gemms
-        launches = shapes_to_tune(shapes, dict.fromkeys(config.bench.rows, 1))
+    with open_job(
+        "bench gemm", given, partial(_prepare, given["model"]["quantization"]), with_model=False
+    ) as job:
+        config, gpu, gemms = job.config, job.environment.gpu, job.loaded.gemms
+        shapes = tuple((shape.n, shape.k, count) for shape, count in gemms if not shape.is_grouped)
+        launches = shapes_to_tune(gemms, dict.fromkeys(config.bench.rows, 1))
         started = time.monotonic()
         tuned = search_tiles(job, launches, gpu) if gpu and config.search.tile_trials else []
         tuning_s, tiles = time.monotonic() - started, as_tiles(tuned, job.given.tiles)
         table_file = job.write_tiles(tiles, [found.shape.bucket() for found in tuned])
-        with progress_bar("Replay") as progress:
-            replay = succeeded(job.backend.replay_gemms(config, shapes, tiles, progress), "The replay")
+        replay, grouped = Replay({}, {}, None), _grouped(job, tiles)
+        if shapes:
+            with progress_bar("Replay") as progress:
+                replay = succeeded(job.backend.replay_gemms(config, shapes, tiles, progress), "The replay")
         if replay.marlin_obstacle:
             job.note(f"Marlin is left out: {replay.marlin_obstacle}.")
         metrics: Metrics = {
@@ -53,27 +61,47 @@ def run(given: Mapping[str, Any]) -> None:
             "shapes": shapes,
             "replay_ms": replay.milliseconds,
             "relative_error": replay.relative_error,
-            "tiles": [asdict(found) for found in tuned],
-            "copy_gb_s": copy_bandwidth(job) if tuned else None,
+            "grouped": grouped,
+            "tiles": [found.described() for found in tuned],
+            "copy_gb_s": copy_bandwidth(job) if tuned or grouped else None,
             "tuning_s": tuning_s,
         }
         results.print(summary(job.save(metrics, sections, [table_file])))
 
 
-def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
+def _grouped(job: Job[BuiltinBackend], tiles: Tiles) -> list[dict[str, Any]]:
+    """Each alone: a whole model's experts fit no GPU."""
+    config, by_bucket = job.config, dict(tiles)
+    shapes = [
+        weights.at(m) for weights, _ in job.loaded.gemms if weights.is_grouped for m in config.bench.rows
+    ]
+    outcomes = (
+        job.backend.bench_grouped(s, by_bucket.get(s.bucket()), config.gemm.activations) for s in shapes
+    )
+    return [
+        asdict(succeeded(found, str(s))) | {"matrix": s.matrix_name}
+        for s, found in zip(shapes, outcomes, strict=True)
+    ]
+
+
+def _prepare(quantization: str, backend: BuiltinBackend, config: Config) -> Loaded:
     if config.device != "cuda":
         raise BadInput("device: `bench gemm` needs a CUDA GPU, and this run has none. Use a GPU host.")
-    return Loaded(_named_shapes(backend, config))
-
-
-def _named_shapes(backend: BuiltinBackend, config: Config) -> Shapes:
     match config.bench.shapes:
-        case "minimax_m3_tp1":
-            return minimax_m3(tp=1)
-        case "minimax_m3_tp4":
-            return minimax_m3(tp=4)
         case "model":
-            backend.open_model(config.model)
-            return backend.mxfp8_shapes()
+            return Loaded(_of_the_model(backend, config, quantization))
+        case "minimax_m3_tp1" | "minimax_m3_tp4" as name:
+            shapes = minimax_m3(tp=int(name[-1]))
         case listed:
-            return listed
+            shapes = listed
+    return Loaded(tuple((Shape(1, n, k), count) for n, k, count in shapes))
+
+
+def _of_the_model(backend: BuiltinBackend, config: Config, quantization: str) -> Gemms:
+    """One rank's. An unquantised checkpoint is taken in MXFP8, unless the config says otherwise."""
+    stored_as = backend.open_model(config.model)
+    if quantization == "auto":
+        quantization = "mxfp8" if stored_as == "none" else stored_as
+    if gemms := backend.gemms(config.changed({"model.quantization": quantization})):
+        return gemms
+    raise BadInput("model.quantization: with none, this model has no GEMM of ours. Use mxfp8 or nvfp4.")

@@ -128,13 +128,13 @@ def _check_they_differ(names: Sequence[str], configs: Sequence[Config]) -> None:
 
 
 def _trial(job: Job, side: _Side) -> Trial:
-    given = side.tile_source.usable(side.loaded.mxfp8_weights, job.environment)
+    given = side.tile_source.usable(side.loaded.weights, job.environment)
     for note in side.loaded.notes:
         job.note(note)
     if side.config.fault != job.config.fault and side.config.fault != "none":
         job.note(f"{side.name} injects a deliberate defect.")
-    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.mxfp8_gemms:
-        job.note("The model has no MXFP8 layer, so all sides run alike. Use model.quantization=mxfp8.")
+    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.gemms:
+        job.note("The model has no quantised layer, so all sides run alike. Use model.quantization=mxfp8.")
     return Trial(side.config, checked_tiles(job, side.config, given, side.loaded).tiles, side.loaded.index)
 
 

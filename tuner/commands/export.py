@@ -50,8 +50,8 @@ def run(given: Mapping[str, Any]) -> None:
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
     moved = "model.path" in changes and Path(config.model.path).is_dir()
-    stored_mxfp8 = StoredConfig(config.model.path).stored_mxfp8 if moved else source.result["stored_mxfp8"]
-    deployment = Deployment(config, None, stored_mxfp8)
+    stored_as = StoredConfig(config.model.path).stored_as if moved else source.result["stored_as"]
+    deployment = Deployment(config, None, stored_as)
     expand = partial(expand_head, config if moved else source.config)
     export = export_for(
         exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version

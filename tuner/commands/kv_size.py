@@ -5,6 +5,7 @@ from typing import Any
 
 from servetune.runtime.errors import BadInput
 from servetune.runtime.kv_geometry import KVGeometry
+from servetune.runtime.layout import Indivisible, Layout, Shard
 from servetune.tuner import auto
 from servetune.tuner.console import results
 
@@ -14,10 +15,12 @@ def run(given: Mapping[str, Any]) -> None:
     lines = [f"KV bytes per token per rank: layers={size.layers}, head_dim={size.head_dim}, TP{size.tp}"]
     for heads in reversed(size.kv_heads):
         try:
-            wide, narrow = (
-                KVGeometry(size.layers, heads, size.head_dim).bytes_per_token(n, size.tp) for n in (2, 1)
-            )
-        except ValueError as error:
-            raise BadInput(f"kv_size.tp: {error}. Use a divisor or a multiple of {heads}.") from None
+            own = KVGeometry(size.layers, heads, size.head_dim).on(Shard(Layout(size.tp)))
+        except Indivisible as error:
+            raise BadInput(
+                f"kv_size.tp: {error} cannot be shared out among {size.tp} ranks. "
+                f"Use a divisor or a multiple of {heads}."
+            ) from None
+        wide, narrow = own.bytes_per_token(2), own.bytes_per_token(1)
         lines.append(f"{heads:>4} KV heads: {wide} in bfloat16, {narrow} in FP8")
     results.print("\n".join(lines))

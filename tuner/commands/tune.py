@@ -182,7 +182,7 @@ class _Tuning:
                 "proposed": search.proposed,
                 "suspect_sizes": sorted(self._standings.suspect_sizes),
             },
-            "tiles": [asdict(found) | {"kept": found in kept} for found in self._tile_plan.tuned],
+            "tiles": [found.described() | {"kept": found in kept} for found in self._tile_plan.tuned],
             "copy_gb_s": self._tile_plan.copy_gb_s,
             "importance": search.importance(),
             "trials": [

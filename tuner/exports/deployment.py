@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
+from servetune.kernels.gemm_tiles import Quantization
 from servetune.tuner.config import Config, ParallelConfig
 from servetune.tuner.exports.heads import Head
 
@@ -29,7 +30,7 @@ class Role:
 class Deployment:
     config: Config
     head: Head | None
-    stored_mxfp8: bool
+    stored_as: Quantization
     port: int = 8000
 
     @property
@@ -49,7 +50,7 @@ class Deployment:
 
     @property
     def quantizes_on_load(self) -> bool:
-        return self.config.model.quantization == "mxfp8" and not self.stored_mxfp8
+        return self.config.model.quantization == "mxfp8" and self.stored_as == "none"
 
     @property
     def dtype(self) -> str | None:
@@ -74,14 +75,18 @@ class Deployment:
     def caveats(self) -> Iterator[str]:
         """What no engine can express."""
         config = self.config
-        if config.model.quantization == "mxfp8":
+        if (config.model.quantization, self.stored_as) == ("nvfp4", "none"):
+            yield "model.quantization=nvfp4: the engine serves this one as it is. Name an NVFP4 checkpoint."
+        if config.model.layers:
+            yield f"model.layers={config.model.layers}: the engine serves all layers."
+        if config.model.quantization != "none":
             yield (
                 "Tiles serve only servetune's GEMM kernel. The engine runs its own, so no gain from tiles "
                 "carries over, and its kernel decides whether activations are rounded (gemm.activations). "
                 "servetune.ops offers the tuned kernel to PyTorch code."
             )
-        elif self.stored_mxfp8:
-            yield "model.quantization=none: the engine serves this MXFP8 checkpoint without widening it."
+        elif self.stored_as != "none":
+            yield "model.quantization=none: the engine serves this quantised checkpoint without widening it."
         if not self.dtype:
             yield "model.dtype: float32 was the CPU's, so the type is left to the engine."
         if config.kv.dtype not in ("fp8", config.model.dtype):

@@ -47,7 +47,7 @@ def check_startable(config: Config) -> None:
         )
     if config.model.random_weights and not exporter.random_weights:
         raise BadInput(f"model.random_weights is not supported on {exporter.title}. Use a checkpoint.")
-    (program,) = export_for(exporter, Deployment(config, None, False), version_to_start(config)).programs
+    (program,) = export_for(exporter, Deployment(config, None, "none"), version_to_start(config)).programs
     name = (shlex.split(config.backend.command or "") or program.start)[0]
     if not shutil.which(Path(name).expanduser() if name.startswith("~") else name):
         raise BadInput(

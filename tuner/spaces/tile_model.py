@@ -67,6 +67,9 @@ def _guess(tile: Tile, shape: Shape, gpu: Gpu) -> float:
     """Reading the weights twice, idle multiprocessors, further waves and splits all cost time."""
     row_blocks = tile.blocks(shape)[0]
     programs = row_blocks * tile.programs(shape, gpu)
+    if shape.is_grouped:  # several of its programs share a multiprocessor
+        busy = min(programs * tile.warps / (12 * gpu.multiprocessors), 1)
+        return 0.25 * math.log(row_blocks / busy) + 0.015 * math.log2(tile.split_k * tile.block_m)
     waves = math.ceil(programs / gpu.multiprocessors)
     busy = programs / (waves * gpu.multiprocessors)
     # Only one of the Hopper kernel's programs fits on a multiprocessor.

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from servetune.kernels.gemm_tiles import Shape, Tile
@@ -12,18 +12,16 @@ from servetune.kernels.gemm_tiles import Shape, Tile
 FEWEST_TRIALS = 4
 
 
-def shapes_to_tune(
-    gemms: Iterable[tuple[int, int, int]], steps_by_rows: Mapping[int, int]
-) -> dict[Shape, int]:
+def shapes_to_tune(gemms: Iterable[tuple[Shape, int]], steps_by_rows: Mapping[int, int]) -> dict[Shape, int]:
     """One shape for each tile-table bucket, at the commonest M in it, with the bucket's launches.
 
-    `gemms` holds the (N, K, count) of one step.
+    `gemms` holds the shapes of one step, with their counts.
     """
     launches: Counter[Shape] = Counter()
     timed_at = {}
-    for n, k, count in gemms:
+    for weights, count in gemms:
         for rows, steps in sorted(steps_by_rows.items(), key=lambda item: item[::-1]):
-            shape = Shape(rows, n, k)
+            shape = weights.at(rows)
             launches[shape.bucket()] += count * steps
             timed_at[shape.bucket()] = shape
     return {timed_at[bucket]: launches[bucket] for bucket in sorted(timed_at)}
@@ -46,8 +44,9 @@ def share_out(
 
 
 def shape_distance(one: Shape, other: Shape) -> float:
-    sizes = zip(astuple(one.bucket()), astuple(other.bucket()), strict=True)
-    return sum(abs(math.log2(a / b)) for a, b in sizes)
+    sizes = (one.bucket().m, other.bucket().m), (one.n, other.n), (one.k, other.k)
+    unlike = (one.weights, one.experts) != (other.weights, other.experts)
+    return 100 * unlike + sum(abs(math.log2(a / b)) for a, b in sizes)
 
 
 @dataclass(frozen=True)

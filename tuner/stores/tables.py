@@ -23,10 +23,11 @@ metadata = MetaData()
 def _tile_columns() -> list[Column[Any]]:
     return [
         Column("id", Integer, primary_key=True),
-        *(Column(name, Integer, nullable=False) for name in ("m", "n", "k")),
+        *(Column(name, Integer, nullable=False) for name in ("m", "n", "k", "experts")),
+        Column("picks", Double, nullable=False),
         *(
             Column(name, Text, nullable=False)
-            for name in ("activations", "device", "torch", "triton", "kernel")
+            for name in ("weights", "activations", "device", "torch", "triton", "kernel")
         ),
         Column("tile", JSON, nullable=False),
     ]

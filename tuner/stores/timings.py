@@ -1,6 +1,6 @@
 """Tile timings, which outlive their study: they are keyed by all that a tile's time depends on."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 from sqlalchemy import ColumnElement, Table, and_, insert, select
 
@@ -18,6 +18,12 @@ class TunedShape:
     tuned_us: float
     default_us: float
     trials: int
+
+    def described(self) -> dict[str, object]:
+        return asdict(self) | {
+            "matrix": self.shape.matrix_name,
+            "read_bytes": self.shape.active * self.shape.matrix_bytes,
+        }
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,10 @@ class Timings:
     def starting_points(self) -> dict[Shape, Tile]:
         """The latest winner of each shape on this GPU model, under whichever versions."""
         query = select(tuned_tiles).where(tuned_tiles.c.device == self.here.device).order_by("id")
-        return {Shape(row.m, row.n, row.k): Tile(**row.tile) for row in self.database.read(query)}
+        return {
+            Shape(*(getattr(row, f.name) for f in fields(Shape))): Tile(**row.tile)
+            for row in self.database.read(query)
+        }
 
     def _key(self, shape: Shape) -> dict[str, object]:
         return asdict(shape) | self.here.model_dump()

@@ -1,6 +1,7 @@
 """`bench engine`'s workloads, on one quantisation of the model."""
 
 import time
+from contextlib import closing
 
 import torch
 
@@ -11,12 +12,14 @@ from servetune.tuner.backends.base import EngineSpeed
 from servetune.tuner.config import Config
 from servetune.tuner.traffic.workloads import build_conversations
 from servetune.tuner.trial import Trial
-from servetune.tuner.worker.clients import run_clients
-from servetune.tuner.worker.engines import Engines, decoding_role
+from servetune.tuner.worker.clients import Server, run_clients
+from servetune.tuner.worker.engines import decoding_role
+from servetune.tuner.worker.fit import check_fit
 from servetune.tuner.worker.loop import Report
+from servetune.tuner.worker.ranks import RankGroup
 
 
-def checked_context(config: Config, source: ModelSource) -> int:
+def _context(config: Config, source: ModelSource) -> int:
     bench = config.bench
     context = max(bench.decode_prompt + bench.decode_outputs[1], bench.mixed_prompt + bench.mixed_output)
     if context > source.context_limit:
@@ -27,29 +30,42 @@ def checked_context(config: Config, source: ModelSource) -> int:
     return context
 
 
+def check_bench(config: Config, source: ModelSource) -> None:
+    role = decoding_role(config, _context(config, source))
+    for quantization in config.bench.quantizations:
+        check_fit(config.changed({"model.quantization": quantization}), source, [(config.seats[0], role)])
+
+
 def bench_engine(trial: Trial, source: ModelSource, report: Report) -> EngineSpeed:
     config, bench = trial.config, trial.config.bench
-    short, long = bench.decode_outputs
-    on_gpu = config.device == "cuda"
+    on_gpu, seats = config.device == "cuda", config.seats[0]
     started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
-    engines = Engines(config, source)
-    weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
-    engine, _ = engines.build(trial, decoding_role(config, checked_context(config, source)))
-    if on_gpu:
-        torch.cuda.synchronize()
-    ready_s = time.perf_counter() - started
-    if engine.kv.pools[0].pages < max(bench.batches) * pages_for(
-        bench.decode_prompt + long, config.kv.page_size
-    ):
-        raise BadInput(
-            f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use smaller batches."
-        )
+    with closing(RankGroup(config, seats, report)) as ranks:
+        weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
+        with ranks.opened(trial, decoding_role(config, _context(config, source))) as (engine, _):
+            if on_gpu:
+                torch.cuda.synchronize()
+            ready_s = time.perf_counter() - started
+            each = pages_for(bench.decode_prompt + bench.decode_outputs[1], config.kv.page_size)
+            if engine.kv.pools[0].pages * seats.layout.replicas < max(bench.batches) * each:
+                raise BadInput(
+                    f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use fewer."
+                )
+            with ranks.serving(config.processes) as server:
+                return EngineSpeed(*_speeds(server, config, source, report), weight_bytes, ready_s)
+
+
+def _speeds(
+    server: Server, config: Config, source: ModelSource, report: Report
+) -> tuple[dict[int, float], float]:
+    bench = config.bench
+    short, long = bench.decode_outputs
 
     def seconds(requests: int, prompt: int, output: int, concurrency: int, share_done: float) -> float:
         lengths = {"requests": requests, "prompt_tokens": prompt, "max_tokens": output, "length_spread": 0.0}
         workload = config.workload.model_copy(update={"name": "synthetic", **lengths})
         conversations = build_conversations(workload, source, config.seed)
-        records = run_clients(engine, conversations, concurrency, lambda _: report(share_done))
+        records = run_clients(server, conversations, concurrency, lambda _: report(share_done))
         return max(record.finished_s for record in records)
 
     seconds(max(bench.batches), bench.decode_prompt, short, max(bench.batches), 0)  # a warm-up
@@ -66,4 +82,4 @@ def bench_engine(trial: Trial, source: ModelSource, report: Report) -> EngineSpe
     mixed = seconds(
         bench.mixed_requests, bench.mixed_prompt, bench.mixed_output, bench.mixed_concurrency, share_done
     )
-    return EngineSpeed(decode_ms, bench.mixed_requests * bench.mixed_output / mixed, weight_bytes, ready_s)
+    return decode_ms, bench.mixed_requests * bench.mixed_output / mixed

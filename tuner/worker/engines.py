@@ -17,6 +17,7 @@ from servetune.runtime.linear import GemmRoutes, route_gemms
 from servetune.runtime.models.files import ModelFiles
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.pages import pages_for
+from servetune.runtime.ranks import Ranks
 from servetune.runtime.sampling import Sampling
 from servetune.runtime.scheduler import reach
 from servetune.tuner.config import Config, DraftConfig
@@ -85,32 +86,36 @@ def generation_role_type(config: Config) -> type[GenerationRole]:
     return faults.DropsDraftKV if config.fault == "drop_draft_kv" else GenerationRole
 
 
+def head_files(draft: DraftConfig) -> ModelFiles | None:
+    if draft.name == "none":
+        return None
+    path = draft.path or str(files("servetune.runtime.drafts").joinpath("heads", draft.name))
+    return ModelFiles(path, "draft.path" if draft.path else f"draft={draft.name}")
+
+
 def _check_kv_dtype(config: Config) -> None:
     if config.kv.dtype == "fp8" and config.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         raise BadInput("kv.dtype: FP8 needs compute capability 8.9 or newer. Use kv.dtype=auto.")
 
 
 class Engines:
-    def __init__(self, config: Config, source: ModelSource) -> None:
+    def __init__(self, config: Config, source: ModelSource, ranks: Ranks | None = None) -> None:
         _check_kv_dtype(config)
         self._source = source
-        device = torch.device(config.device)
-        quantized = config.model.quantization == "mxfp8"
-        self.model = source.load(getattr(torch, config.model.dtype), device, quantized, config.seed)
+        dtype, device = getattr(torch, config.model.dtype), torch.device(config.device)
+        self.model = source.load(
+            source.placement(dtype, device, config.model.quantization, ranks), config.seed
+        )
         self._heads: dict[object, Eagle3] = {}
         gc.collect()
         gc.freeze()  # a full collection over transformers' modules would stall a step for 100 ms or more
 
     def head(self, draft: DraftConfig) -> Eagle3 | None:
-        if draft.name == "none":
+        if not (found := head_files(draft)):
             return None
-        path = draft.path or str(files("servetune.runtime.drafts").joinpath("heads", draft.name))
-        if (path, draft.layer_ids) not in self._heads:
-            head_files = ModelFiles(path, "draft.path" if draft.path else f"draft={draft.name}")
-            self._heads[path, draft.layer_ids] = Eagle3(
-                head_files, self.model, self._source.config, draft.layer_ids
-            )
-        return self._heads[path, draft.layer_ids]
+        if (key := (found.path, draft.layer_ids)) not in self._heads:
+            self._heads[key] = Eagle3(found, self.model, self._source.config, draft.layer_ids)
+        return self._heads[key]
 
     def gemms(self, trial: Trial) -> GemmRoutes:
         gemm, model = trial.config.gemm, self.model
@@ -121,10 +126,9 @@ class Engines:
         _check_kv_dtype(config)  # configs that share these weights may differ in it
         head = self.head(config.draft)
         geometries = {**self.model.kv_groups, **(head.kv_groups if head else {})}
-        layout = KVLayout(
-            geometries, role.page_size, KV_DTYPES[config.kv.dtype], config.draft.kv == "unified"
-        )
-        fit = layout.pages_that_fit(config.kv.memory_fraction, self.model.device)
+        ranks, unified = self.model.ranks, config.draft.kv == "unified"
+        layout = KVLayout(geometries, role.page_size, KV_DTYPES[config.kv.dtype], unified, ranks)
+        fit = ranks.least(layout.pages_that_fit(config.kv.memory_fraction, self.model.device))
         return layout, role.pages_within(fit), fit
 
     def build(self, trial: Trial, role: Role) -> tuple[Engine, int]:
@@ -144,7 +148,7 @@ class Engines:
 
         tight = config.device == "cuda" and 2 * pages > fit
         engine = with_pool(role.pages_per_request if tight else pages)
-        fit = max(fit - math.ceil(engine.graph_bytes / layout.page_bytes), 0)
+        fit = engine.ranks.least(max(fit - math.ceil(engine.graph_bytes / layout.page_bytes), 0))
         if (pages := role.pages_within(fit)) != engine.kv.pools[0].pages:
             del engine
             engine = with_pool(pages)

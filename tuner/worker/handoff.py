@@ -7,51 +7,48 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.arms.channel import CONTEXT_RANK, GENERATION_RANK, Channel, GlooChannel, IpcChannel
-from servetune.runtime.arms.disaggregated import Link, serve_context
-from servetune.runtime.errors import BadInput
+from servetune.runtime.arms.channel import (
+    CONTEXT_RANK,
+    GENERATION_RANK,
+    Channel,
+    GlooChannel,
+    IpcChannel,
+    Link,
+)
+from servetune.runtime.arms.disaggregated import serve_context
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.config import Config
 from servetune.tuner.trial import Trial
-from servetune.tuner.worker.engines import Engines, context_role
+from servetune.tuner.worker.engines import context_role
+from servetune.tuner.worker.fit import check_fit
 from servetune.tuner.worker.process import Worker
-
-
-@contextmanager
-def _half_the_cores() -> Iterator[None]:
-    """Two roles whose threads spin on the same cores would slow each other far more than by half."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(threads // 2, 1))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+from servetune.tuner.worker.ranks import Rank, RankGroup
 
 
 class ContextRole:
-    """Lives in the context role's process."""
+    """Lives in the process of the context role's rank 0."""
 
     def __init__(self, config: Config) -> None:
-        if config.device == "cuda":
-            if config.context.gpu >= (count := torch.cuda.device_count()):
-                raise BadInput(f"context.gpu: {count} GPUs are visible. Use a number from 0 to {count - 1}.")
-            torch.cuda.set_device(config.context.gpu)
-        self._engines = Engines(config, ModelSource(config.model.path, config.model.random_weights))
+        source = ModelSource(config.model.path, config.model.random_weights, config.model.layers)
+        check_fit(config, source, [(config.seats[1], None)])
+        self._ranks, self._processes = RankGroup(config, config.seats[1], lambda _: None), config.processes
 
     def open(self, trial: Trial, longest_prompt: int) -> Any:
         """Returns what the generation role needs to make its end of the channel."""
-        self._engine, _ = self._engines.build(trial, context_role(trial.config, longest_prompt))
-        shape = (trial.config.context.max_batch, self._engine.kv.layout.payload_bytes(longest_prompt))
-        self._buffers = torch.empty(shape, dtype=torch.uint8, device=self._engine.device)
+        self._ranks.on_all(Rank.open, trial, context_role(trial.config, longest_prompt))
+        engine = self._ranks.own.engine
+        shape = (trial.config.context.max_batch, engine.kv.layout.of_all_ranks.payload_bytes(longest_prompt))
+        self._buffers = torch.empty(shape, dtype=torch.uint8, device=engine.device)
         return IpcChannel(self._buffers).handle() if self._buffers.is_cuda else shape
 
     def serve(self, link: Link, rendezvous: str) -> None:
-        engine, buffers = self._engine, self._buffers
-        del self._engine, self._buffers
+        buffers = self._buffers
+        del self._buffers
         channel = IpcChannel(buffers) if buffers.is_cuda else GlooChannel(buffers, rendezvous, CONTEXT_RANK)
         link.send("connected")
-        with _half_the_cores():
-            serve_context(engine, link, channel)
+        with self._ranks.serving(self._processes) as server:
+            serve_context(server, link, channel)
+        self._ranks.on_all(Rank.close)
 
 
 class ContextProcess:
@@ -67,7 +64,8 @@ class ContextProcess:
     @contextmanager
     def serving(self, trial: Trial, longest_prompt: int) -> Iterator[tuple[Link, Channel]]:
         if not self._loaded:
-            self._worker.call("load_context_role", self._config)
+            # `diagnose` may have loaded the other arm.
+            self._worker.call("load_context_role", self._config.changed({"arm.name": "disaggregated"}))
             self._loaded = True
         offer = self._worker.call("open_context_role", trial, longest_prompt)
         channel: Channel
@@ -81,8 +79,7 @@ class ContextProcess:
                 )
             self._worker.recv()  # the context role is done with the rendezvous too
         try:
-            with _half_the_cores():
-                yield self._worker, channel
+            yield self._worker, channel
         finally:
             if self._worker.running:
                 self._worker.send(None)

@@ -17,6 +17,7 @@ from servetune.tuner.traffic.files import read_traffic
 from servetune.tuner.traffic.workloads import check_fits, token_ids
 from servetune.tuner.trial import Trial
 from servetune.tuner.worker.engines import Engines, decoding_role
+from servetune.tuner.worker.fit import check_fit
 from servetune.tuner.worker.loop import Report
 
 # Requests start together in waves. Topping a wave up would turn most steps into eager prefill steps.
@@ -26,6 +27,8 @@ _WAVE = {"cuda": 1024, "cpu": 32}
 class HeadTraining:
     def __init__(self, config: Config, source: ModelSource, report: Report) -> None:
         self._config, self._source, self._report = config, source, report
+        if config.parallel.tp > 1:
+            raise BadInput("parallel.tp: `train-draft` runs on one rank. Use 1.")
         train, heads = config.train, source.config.num_attention_heads
         self._kv_heads = train.kv_heads or (source.config.num_key_value_heads,)
         if any(heads % count for count in self._kv_heads):
@@ -37,6 +40,7 @@ class HeadTraining:
         for prompt in prompts[: train.max_prompts]:
             self._prompts.append(token_ids(prompt, config.workload, source))
             check_fits(prompt.origin, len(self._prompts[-1]), train.max_tokens, source, "train.max_tokens")
+        check_fit(config.changed({"draft.name": "none"}), source, [(config.seats[0], None)])
         self._engines = Engines(config, source)
         self._answers: list[Request] = []
 

@@ -12,24 +12,28 @@ import torch
 from triton.errors import TritonError
 
 import servetune
-from servetune.kernels.gemm import precompile
 from servetune.kernels.gemm_replay import GemmReplay
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.kernels.gemm_rules import default_tile
+from servetune.kernels.gemm_tiles import Activations, Quantization, Shape, Tile
 from servetune.kernels.gemm_trial import GemmTrial, WrongResult, source_digest
+from servetune.kernels.grouped_trial import GroupedTrial, held_weights
 from servetune.kernels.launch import describe_gpu
+from servetune.kernels.precompile import precompile
 from servetune.kernels.timing import copy_bytes_per_ms
 from servetune.runtime.errors import BadInput
-from servetune.runtime.models.base import mxfp8_shapes
+from servetune.runtime.layout import Layout
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.backends.base import EngineSpeed, Loaded, Replay
+from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.traffic.workloads import workload_notes
 from servetune.tuner.trial import Environment, Failure, Measurement, SizeCost, Tiles, Trial
-from servetune.tuner.worker.engine_bench import bench_engine, checked_context
+from servetune.tuner.worker.engine_bench import bench_engine, check_bench
 from servetune.tuner.worker.engines import Engines
+from servetune.tuner.worker.fit import Outline
 from servetune.tuner.worker.handoff import ContextRole
 from servetune.tuner.worker.head_training import HeadTraining
 from servetune.tuner.worker.loop import Report
+from servetune.tuner.worker.ranks import Rank, RankGroup, sharing_the_cores
 from servetune.tuner.worker.serving import Serving
 
 
@@ -41,10 +45,11 @@ class Host:
 
     def __init__(self, report: Report, connection: Connection) -> None:
         self._report, self._connection = report, connection
-        self._sources: dict[tuple[str, bool], ModelSource] = {}
-        self._engines: dict[ModelConfig, Engines] = {}
+        self._sources: dict[object, ModelSource] = {}
+        self._groups: dict[tuple[ModelConfig, Layout], RankGroup] = {}
+        self._rank = Rank(lambda _: None)  # if this worker follows another
         self._servings: list[Serving] = []
-        self._gemm_trials: dict[tuple[Shape, Activations], GemmTrial] = {}
+        self._gemm_trials: dict[tuple[Shape, Activations], GemmTrial | GroupedTrial] = {}
 
     def claim_device(self, wanted: str) -> Environment:
         on_gpu = wanted != "cpu" and torch.cuda.is_available()
@@ -64,39 +69,48 @@ class Host:
         """Of the visible GPUs, in order. They are the same whatever CUDA_VISIBLE_DEVICES says."""
         return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
 
-    def open_model(self, model: ModelConfig) -> bool:
-        key = model.path, model.random_weights
+    def open_model(self, model: ModelConfig) -> Quantization:
+        key = model.path, model.random_weights, model.layers
         if key not in self._sources:
             self._sources[key] = ModelSource(*key)
         self._source = self._sources[key]
-        return self._source.stored_mxfp8
+        return self._source.stored_as
 
     def load(self, config: Config) -> Loaded:
         """Configs that are loaded side by side share their weights if they can."""
         self.open_model(config.model)
+        key = config.model, config.parallel.layout
+        serving = Serving(config, self._source, self._groups.get(key), self._environment, self._report)
+        self._groups[key] = serving.ranks
+        self._servings.append(serving)
+        notes = workload_notes(config)
+        if any(seats.layout.ep > 1 for seats in config.seats) and not self._source.has_experts:
+            notes += ("The model has no experts, so ep has no effect.",)
+        return replace(
+            serving.describe(), index=len(self._servings) - 1, stored_as=self._source.stored_as, notes=notes
+        )
 
-        def engines() -> Engines:
-            if config.model not in self._engines:
-                self._engines[config.model] = Engines(config, self._source)
-            return self._engines[config.model]
+    def as_rank(self, processes: int, method: str, *arguments: object) -> None:
+        with sharing_the_cores(processes):
+            getattr(self._rank, method)(*arguments)
 
-        self._servings.append(Serving(config, self._source, engines, self._environment, self._report))
-        facts: dict[str, Any] = {"stored_mxfp8": self._source.stored_mxfp8, "notes": workload_notes(config)}
-        return replace(self._servings[-1].describe(), index=len(self._servings) - 1, **facts)
+    def follow_leader(self, processes: int) -> None:
+        self._rank.follow(self._connection, processes)
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
-        self._gemm_trials.clear()
+        self._drop_operands()
         return self._servings[trial.loaded].measure(trial, give_up_after_s)
 
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
-        self._gemm_trials.clear()
+        self._drop_operands()
         return self._servings[trial.loaded].size_costs(trial)
 
-    def mxfp8_shapes(self) -> tuple[tuple[int, int, int], ...]:
-        return tuple((n, k, count) for (n, k), count in mxfp8_shapes(self._source.outline()).items())
+    def gemms(self, config: Config) -> Gemms:
+        outline = Outline(config.changed({"draft.name": "none"}), self._source)
+        return tuple(outline.of(config.seats[0])[0].gemms().items())
 
     def check_engine_bench(self, config: Config) -> None:
-        checked_context(config, self._source)
+        check_bench(config, self._source)
 
     def bench_engine(self, trial: Trial) -> EngineSpeed:
         return bench_engine(trial, self._source, self._report)
@@ -135,20 +149,39 @@ class Host:
         precompile(tiles, torch.device("cuda"))
 
     def time_tile(self, shape: Shape, tile: Tile, activations: Activations) -> float | Failure:
-        if (shape, activations) not in self._gemm_trials:
-            self._gemm_trials.clear()  # operands take hundreds of megabytes, so only the latest are kept
-            torch.cuda.empty_cache()  # nothing else frees the pool of their graphs
-            self._gemm_trials[shape, activations] = GemmTrial(shape, activations, torch.device("cuda"))
         try:
-            return self._gemm_trials[shape, activations].microseconds(tile)
+            return self._gemm_trial(shape, activations).microseconds(tile)
         except (TritonError, WrongResult) as error:  # these leave the device in good order
             return Failure(f"{type(error).__name__}: {error}")
 
+    def bench_grouped(self, shape: Shape, tile: Tile | None, activations: Activations) -> GroupedSpeed:
+        trial, default = (
+            self._gemm_trial(shape, activations),
+            default_tile(shape, describe_gpu(torch.device("cuda"))),
+        )
+        assert isinstance(trial, GroupedTrial)
+        times = trial.microseconds(tile or default), trial.microseconds(default), trial.peer_microseconds()
+        return GroupedSpeed(shape, *times, trial.read_bytes)
+
     def replay_gemms(self, config: Config, shapes: Sequence[tuple[int, int, int]], tiles: Tiles) -> Replay:
-        self._gemm_trials.clear()
+        self._drop_operands()
         replay = GemmReplay(shapes, config.gemm.activations, dict(tiles), torch.device("cuda"))
         milliseconds, errors = {}, {}
         for done, rows in enumerate(config.bench.rows):
             self._report(done / len(config.bench.rows))
             milliseconds[rows], errors[rows] = replay.contest(rows)
         return Replay(milliseconds, errors, replay.marlin_obstacle)
+
+    def _gemm_trial(self, shape: Shape, activations: Activations) -> GemmTrial | GroupedTrial:
+        if (key := (shape, activations)) not in self._gemm_trials:
+            self._gemm_trials.clear()  # operands take hundreds of megabytes, so only the latest are kept
+            torch.cuda.empty_cache()  # nothing else frees the pool of their graphs
+            device = torch.device("cuda")
+            self._gemm_trials[key] = (
+                GroupedTrial(shape, device) if shape.is_grouped else GemmTrial(*key, device)
+            )
+        return self._gemm_trials[key]
+
+    def _drop_operands(self) -> None:
+        self._gemm_trials.clear()
+        held_weights.cache_clear()

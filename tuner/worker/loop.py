@@ -8,10 +8,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.errors import BadInput, PeerLost
 from servetune.tuner.worker.process import WorkerFault
 
 Report = Callable[[float], None]
@@ -40,17 +42,29 @@ def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
             connection.send(("result", getattr(host, method)(*arguments)))
         except BadInput as error:
             connection.send(("bad input", str(error)))
-        except WorkerFault as fault:  # of a role that this worker started
-            connection.send(("error", str(fault)))
+        except (WorkerFault, PeerLost) as fault:  # of another role or rank
+            give_up(str(fault))
         except Exception as error:
             if select.select([sys.stdin], [], [], 0.1)[0]:  # the call failed because its caller died
                 return _die_with_the_tuner()
             traceback.print_exc()
-            connection.send(("error", f"{type(error).__name__}: {error}"))
+            give_up(f"{type(error).__name__}: {error}")
+
+
+def give_up(reason: str) -> NoReturn:
+    """Tells the caller, and exits at once: other ranks may be waiting for this one."""
+    with suppress(OSError):
+        Connection(os.dup(int(sys.argv[1]))).send(("error", reason))
+    _die()
 
 
 def _die_with_the_tuner() -> None:
     os.read(sys.stdin.fileno(), 1)
+    _die()
+
+
+def _die() -> NoReturn:
     for counters in Path("/dev/shm").glob(f"torch_{os.getpid()}_*"):  # CUDA IPC would leave these behind
         counters.unlink(missing_ok=True)
     os.killpg(0, signal.SIGKILL)
+    raise SystemExit

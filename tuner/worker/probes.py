@@ -8,7 +8,7 @@ import torch
 from servetune.runtime.batch import upload
 from servetune.runtime.errors import BadInput
 from servetune.runtime.linear import Gemm, NativeGemm
-from servetune.runtime.models.base import Model, mxfp8_shapes
+from servetune.runtime.models.base import Model
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.teacher_forcing import run_over
 from servetune.tuner.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
@@ -68,10 +68,9 @@ class Probes:
         Greedy tokens stand for the served logits' top choice, so graphs, tiles and the handoff all count.
         """
         if self._unquantized is None:
-            reloaded = mxfp8_shapes(model) and self._source.load(
-                model.dtype, model.device, False, config.seed
-            )
-            self._unquantized = reloaded or model
+            placement = self._source.placement(model.dtype, model.device, "none", model.ranks)
+            is_plain = config.model.quantization == "none"
+            self._unquantized = model if is_plain else self._source.load(placement, config.seed)
         plain, native = self._unquantized, NativeGemm("bf16")
         agreed, divergence, count = 0, 0.0, 0
         for record in records:

@@ -120,6 +120,9 @@ class Worker:
         with suppress(ConnectionError):  # the next recv says why it is gone
             self._connection.send(message)
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
     def poll(self, timeout_s: float | None = 0) -> bool:
         return self._connection.poll(timeout_s)
 

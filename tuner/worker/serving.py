@@ -2,8 +2,8 @@
 
 import resource
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -11,20 +11,20 @@ import torch
 from servetune.runtime.arms.disaggregated import GenerationRole, Transfers
 from servetune.runtime.engine import Engine, StepCounts
 from servetune.runtime.graphs import Replays
-from servetune.runtime.kv_geometry import DRAFT, TARGET
+from servetune.runtime.kv_geometry import DRAFT, INDEX, TARGET
 from servetune.runtime.linear import Gemm, GemmRoutes, TritonGemm, triton_obstacle
-from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.step_costs import step_costs
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.config import Config
 from servetune.tuner.traffic.workloads import arrival_times, build_conversations, prompts_digest, warm_up_of
 from servetune.tuner.trial import Environment, Failure, GemmUse, KVUse, Measurement, SizeCost, Steps, Trial
 from servetune.tuner.worker.clients import Server, run_clients
-from servetune.tuner.worker.engines import Engines, decoding_role, generation_role_type
+from servetune.tuner.worker.engines import context_role, decoding_role, generation_role_type
+from servetune.tuner.worker.fit import Outline, check_fit
 from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.probes import Probes
+from servetune.tuner.worker.ranks import Rank, RankGroup
 
 
 class Serving:
@@ -32,27 +32,34 @@ class Serving:
         self,
         config: Config,
         source: ModelSource,
-        load_weights: Callable[[], Engines],
+        loaded: RankGroup | None,
         environment: Environment,
         report: Report,
     ) -> None:
-        """Raises BadInput for whatever would keep this config from running, before loading if it can."""
+        """Raises BadInput for whatever would keep this config from running, before loading if it can.
+
+        `loaded` holds these weights already, under this layout.
+        """
         self._environment, self._report = environment, report
         self._context_process = ContextProcess(config)
         self._conversations = build_conversations(config.workload, source, config.seed)
         self._longest_prompt = max(c.longest_prompt for c in self._conversations)
         self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
         self._probes = Probes(config, source, report)
-        self._engines = load_weights()
-        self._engines.plan_pool(config, decoding_role(config, self._context))
+        roles = decoding_role(config, self._context), context_role(config, self._longest_prompt)
+        seated = list(zip(config.seats, roles, strict=False))
+        if loaded:
+            Outline(config, source).of(config.seats[0])  # its head may differ
+        check_fit(config, source, seated[bool(loaded) :])
+        self.ranks = loaded or RankGroup(config, config.seats[0], report)
+        self.ranks.on_all(Rank.check_pool, config, roles[0])
         if config.arm.name == "disaggregated":
             with self._context_process.serving(Trial(config), self._longest_prompt):
                 pass
 
     def describe(self) -> Loaded:
-        model = self._engines.model
-        obstacle = triton_obstacle(model.dtype, model.device)
-        gemms = tuple((n, k, count) for (n, k), count in mxfp8_shapes(model).items())
+        model = self.ranks.own.engines.model
+        obstacle, gemms = triton_obstacle(model.dtype, model.device), tuple(model.gemms().items())
         return Loaded(gemms, obstacle, prompts_digest(self._conversations))
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
@@ -78,6 +85,8 @@ class Serving:
             dict(sorted(c.items())) for c in (counts.decode_by_batch, counts.replays_by_size)
         )
         gemm_use = self._gemm_use(engine.gemms, trial)
+        if config.probes.logit_requests or config.probes.multiple_choice:
+            figures |= self.ranks.on_all(Rank.probe, trial, records[: config.probes.logit_requests])
         return Measurement(
             trial.config.draft.tokens,
             self._probes.marked(records, self._conversations),
@@ -85,7 +94,7 @@ class Serving:
             gemm_use,
             _kv_use(engine, capacity),
             self._environment,
-            figures | self._probes.run(trial.config, self._engines.model, engine.gemms.eager, records),
+            figures,
             gpus=len(config.gpus),
             goodput=config.goodput,
         )
@@ -94,23 +103,23 @@ class Serving:
         rows = max(trial.config.graphs.batch_sizes)
         prompts = [conversation.opening.prompt for conversation in self._conversations[:rows]]
         role = decoding_role(trial.config.changed({"engine.prefill_graphs": []}), self._context)
-        engine, _ = self._engines.build(trial, role)
-        return _size_costs(step_costs(engine, prompts, self._report), engine.graphs.replays)
+        with self.ranks.opened(trial, role) as (engine, _):
+            return _size_costs(self.ranks.on_all(Rank.step_costs, prompts), engine.graphs.replays)
 
     @contextmanager
     def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
-        role = decoding_role(trial.config, self._context)
-        if trial.config.arm.name == "aggregated":
-            engine, capacity = self._engines.build(trial, role)
-            yield engine, engine, capacity
-            return
+        config = trial.config
         # The context role allocates first: on a shared GPU, this role's pool takes what is left.
-        with self._context_process.serving(trial, self._longest_prompt) as (link, channel):
-            engine, capacity = self._engines.build(trial, role)
-            yield generation_role_type(trial.config)(engine, link, channel), engine, capacity
+        context = self._context_process.serving(trial, self._longest_prompt)
+        with (
+            context if config.arm.name == "disaggregated" else nullcontext() as handoff,
+            self.ranks.opened(trial, decoding_role(config, self._context)) as (engine, capacity),
+            self.ranks.serving(config.processes) as server,
+        ):
+            yield generation_role_type(config)(server, *handoff) if handoff else server, engine, capacity
 
     def _gemm_use(self, gemms: GemmRoutes, trial: Trial) -> GemmUse:
-        if not mxfp8_shapes(self._engines.model):
+        if not self.ranks.own.engines.model.gemms():
             return GemmUse("none", "none", None, (), ())
 
         def name(gemm: Gemm) -> str:
@@ -150,6 +159,9 @@ def _footprint(engine: Engine) -> dict[str, float]:
 
 def _kv_use(engine: Engine, capacity: int) -> KVUse:
     layout = engine.kv.layout
-    target, draft = layout.bytes_per_token(TARGET), layout.bytes_per_token(DRAFT)
+    target, draft = (
+        layout.bytes_per_token(TARGET) + layout.bytes_per_token(INDEX),
+        layout.bytes_per_token(DRAFT),
+    )
     share = target * layout.page_size / layout.page_bytes
     return KVUse(engine.kv.pools[0].pages, engine.kv.nbytes, target, draft, share, capacity)

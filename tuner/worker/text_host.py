@@ -1,5 +1,6 @@
 """The worker behind a server's client. It holds the tokenizer, which would bring torch into the tuner."""
 
+from servetune.kernels.gemm_tiles import Quantization
 from servetune.runtime.models.text import ModelText
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes
@@ -9,9 +10,9 @@ from servetune.tuner.worker.loop import answer_calls
 class TextHost:
     _model: ModelText
 
-    def open_model(self, model: ModelConfig) -> bool:
+    def open_model(self, model: ModelConfig) -> Quantization:
         self._model = ModelText(model.path, model.random_weights)
-        return self._model.stored_mxfp8
+        return self._model.stored_as
 
     def conversations(self, config: Config) -> tuple[list[Conversation], tuple[str, ...]]:
         return build_conversations(config.workload, self._model, config.seed), workload_notes(config)

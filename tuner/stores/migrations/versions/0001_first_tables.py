@@ -52,6 +52,6 @@ def _required(**types: Any) -> list[Column[Any]]:
 def _tile_columns() -> list[Column[Any]]:
     return [
         Column("id", Integer, primary_key=True),
-        *_required(m=Integer, n=Integer, k=Integer),
+        *_required(m=Integer, n=Integer, k=Integer, weights=Text, experts=Integer, picks=Double),
         *_required(activations=Text, device=Text, torch=Text, triton=Text, kernel=Text, tile=JSON),
     ]

@@ -1,0 +1,1 @@
+path: MiniMaxAI/MiniMax-M3-MXFP8

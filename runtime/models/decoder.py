@@ -1,0 +1,86 @@
+"""A stack of pre-norm layers between an embedding and an LM head. A family says what is in a layer."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.norm import add_rms_norm
+from servetune.runtime.batch import Batch
+from servetune.runtime.kv import KVCache
+from servetune.runtime.kv_geometry import TARGET, KVGeometry
+from servetune.runtime.linear import Gemm
+from servetune.runtime.models.attention import Attention, Step, head_dim, rope_frequencies
+from servetune.runtime.models.mlp import Experts, Mlp
+from servetune.runtime.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: torch.Tensor
+    attention: Attention
+    mlp_norm: torch.Tensor
+    mlp: Mlp | Experts
+    eps: float
+
+    def __call__(
+        self, residual: torch.Tensor, normed: torch.Tensor, step: Step
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The residual after attention, and the MLP's update, which the next norm adds to it."""
+        rounded = self.mlp.takes_mxfp8(step.gemm)
+        residual, normed = add_rms_norm(
+            residual, self.attention(normed, step), self.mlp_norm, self.eps, rounded
+        )
+        return residual, self.mlp(normed, step, rounded)
+
+
+class Decoder:
+    def __init__(
+        self,
+        config: Any,
+        weights: Weights,
+        layers: Sequence[Layer],
+        norm: torch.Tensor,
+        other_kv: Mapping[str, KVGeometry] | None = None,
+    ) -> None:
+        self.dtype, self.device, self.ranks = weights.dtype, weights.device, weights.ranks
+        sizes, dim = (config.vocab_size, config.hidden_size), head_dim(config)
+        self.kv_groups: Mapping[str, KVGeometry] = {
+            TARGET: KVGeometry(len(layers), config.num_key_value_heads, dim),
+            **(other_kv or {}),
+        }
+        self._layers, self._norm, self._eps = layers, norm, config.rms_norm_eps
+        self._frequencies = rope_frequencies(config.rope_parameters, dim).to(self.device)
+        self.embedding = weights.embedding("model.embed_tokens", *sizes)
+        self.head = weights.head("lm_head", *sizes, self.embedding if config.tie_word_embeddings else None)
+
+    def forward(
+        self, batch: Batch, kv: KVCache, gemm: Gemm, taps: Sequence[int] = ()
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        step = Step.of(batch, kv, TARGET, self._frequencies, gemm)
+        residual, update = self.embedding(batch.tokens), None
+        entering = {}
+        for index, layer in enumerate(self._layers):
+            rounded = layer.attention.takes_mxfp8(gemm)
+            residual, normed = add_rms_norm(residual, update, layer.attention_norm, self._eps, rounded)
+            if index in taps:
+                entering[index] = residual
+            residual, update = layer(residual, normed, step)
+        entering[len(self._layers)], hidden = add_rms_norm(residual, update, self._norm, self._eps)
+        return hidden, [entering[index] for index in taps]
+
+    def gemms(self) -> Counter[Shape]:
+        shapes = Counter[Shape]()
+        for layer in self._layers:
+            attention = layer.attention
+            for part in (
+                attention.qkv,
+                attention.out,
+                layer.mlp,
+                attention.indexer and attention.indexer.projection,
+            ):
+                shapes.update(part.gemms() if part else ())
+        return shapes + Counter(self.head.gemms())

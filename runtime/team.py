@@ -1,0 +1,188 @@
+"""A role's ranks behind the face of one engine. Rank 0 leads, and every rank runs an engine of its own.
+
+Under tensor parallelism all get every request, and so plan the same steps. Under attention DP a request
+goes to the rank that has the fewest. KV leaves and enters the role through rank 0, with all its heads.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+import torch
+
+from servetune.runtime.arms.channel import Link
+from servetune.runtime.engine import Engine
+from servetune.runtime.layout import Shard
+from servetune.runtime.request import Request, Round
+
+
+@dataclass
+class _News:
+    """What one step did on one rank. Requests go by number."""
+
+    idle: bool = True
+    preemptions: int = 0
+    installed: list[int] = field(default_factory=list)
+    grown: list[tuple[int, list[int], list[Round]]] = field(default_factory=list)
+
+
+class _Member:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._ranks = engine, engine.ranks
+        self._told: dict[Request, tuple[int, int, int]] = {}  # its number, and its tokens and rounds so far
+        self._finished: dict[int, Request] = {}
+        self._news = _News()
+
+    def keep_finished(self) -> None:
+        self._engine.keep_finished()
+
+    def submit(self, number: int, request: Request) -> None:
+        self._told[request] = number, len(request.output), 0
+        self._engine.submit(request)
+
+    def take_over(self, number: int, request: Request, tokens: list[int], kv: torch.Tensor | None) -> None:
+        @contextmanager
+        def installing() -> Iterator[None]:
+            yield
+            self._news.installed.append(number)
+
+        self._told[request] = number, len(request.output), 0
+        payload = self._ranks.receive(self.room_for(request), 0) if kv is None else kv
+        self._engine.take_over(request, tokens, payload, installing())
+
+    def hand_over(self, number: int, kv: torch.Tensor | None) -> list[int]:
+        request = self._finished[number]
+        payload = self.room_for(request) if kv is None else kv
+        tokens = self._engine.hand_over(request, payload)
+        if kv is None:
+            self._ranks.send(payload, 0)
+        return tokens
+
+    def step(self) -> _News:
+        self._news, before = _News(), self._engine.scheduler.preemptions
+        self._finished.clear()
+        for request in self._engine.step():
+            number, tokens, rounds = self._told.pop(request)
+            self._news.grown.append((number, request.output[tokens:], request.rounds[rounds:]))
+            if request.finished:
+                self._finished[number] = request
+            else:
+                self._told[request] = number, len(request.output), len(request.rounds)
+        return replace(
+            self._news, idle=self._engine.idle, preemptions=self._engine.scheduler.preemptions - before
+        )
+
+    def room_for(self, request: Request) -> torch.Tensor:
+        size = self._engine.payload_layout.payload_bytes(len(request.prompt))
+        return torch.empty(size, dtype=torch.uint8, device=self._engine.device)
+
+
+def follow(engine: Engine, leader: Link) -> None:
+    """Does what the leader says, until that is None."""
+    member = _Member(engine)
+    while order := leader.recv():
+        method, *arguments = order
+        if (answer := getattr(member, method)(*arguments)) is not None:
+            leader.send(answer)
+
+
+class Team:
+    def __init__(self, engine: Engine, followers: Sequence[Link]) -> None:
+        self._engine, self._member, self._ranks = engine, _Member(engine), engine.ranks
+        self._followers = dict(enumerate(followers, 1))
+        self.payload_layout = engine.kv.layout.of_all_ranks
+        self._numbers = count()
+        self._open: dict[int, Request] = {}
+        self._placed: dict[Request, tuple[int, range]] = {}  # its number, and the ranks that serve it
+        self._finished: list[Request] = []
+        self._installing: dict[int, AbstractContextManager[object]] = {}
+        self._loads = [0] * self._ranks.layout.replicas
+        self.device, self.idle = engine.device, True
+
+    def keep_finished(self) -> None:
+        self._tell(self._followers, "keep_finished")
+        self._member.keep_finished()
+
+    def submit(self, request: Request) -> None:
+        number, ranks = self._place(request)
+        self._tell(ranks, "submit", number, request)
+        if 0 in ranks:
+            self._member.submit(number, _copy(request))
+
+    def take_over(
+        self,
+        request: Request,
+        tokens: list[int],
+        payload: torch.Tensor,
+        installing: AbstractContextManager[object],
+    ) -> None:
+        """The shards leave at once. `installing` still waits for a slot, which keeps them from piling up."""
+        number, ranks = self._place(request)
+        self._installing[number] = installing
+        self._tell(ranks, "take_over", number, request, tokens, None)
+        for rank in ranks:
+            shard = self._member.room_for(request)
+            for own, of_all in self._matched(shard, payload, request, rank):
+                own.copy_(of_all)
+            if rank:
+                self._ranks.send(shard, rank)
+            else:
+                self._member.take_over(number, _copy(request), tokens, shard)
+
+    def hand_over(self, request: Request, payload: torch.Tensor) -> list[int]:
+        number, ranks = self._placed[request]
+        self._tell(ranks, "hand_over", number, None)
+        for rank in ranks:
+            shard = self._member.room_for(request)
+            if rank:
+                self._ranks.receive(shard, rank)
+            tokens = self._followers[rank].recv() if rank else self._member.hand_over(number, shard)
+            for own, of_all in self._matched(shard, payload, request, rank):
+                of_all.copy_(own)
+        return tokens
+
+    def step(self) -> list[Request]:
+        while self._finished:
+            del self._placed[self._finished.pop()]
+        self._tell(self._followers, "step")
+        heard: list[_News] = [self._member.step(), *(link.recv() for link in self._followers.values())]
+        self.idle, grown = all(news.idle for news in heard), []
+        for replica, news in enumerate(heard[: len(self._loads)]):
+            self._engine.counts.preemptions += news.preemptions if replica else 0
+            for number in news.installed:
+                with self._installing.pop(number):
+                    pass
+            for number, tokens, rounds in news.grown:
+                grown.append(request := self._open[number])
+                request.output += tokens
+                request.rounds += rounds
+                if request.finished:
+                    self._loads[replica] -= 1
+                    self._finished.append(self._open.pop(number))
+        return grown
+
+    def _place(self, request: Request) -> tuple[int, range]:
+        replica, number = self._loads.index(min(self._loads)), next(self._numbers)
+        self._loads[replica] += 1
+        self._open[number], self.idle = request, False
+        self._placed[request] = number, range(replica, replica + self._ranks.layout.split)
+        return self._placed[request]
+
+    def _tell(self, ranks: Iterable[int], *order: Any) -> None:
+        for rank in filter(None, ranks):
+            self._followers[rank].send(order)
+
+    def _matched(
+        self, shard: torch.Tensor, payload: torch.Tensor, request: Request, rank: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each group in a rank's shard, with the same heads in the payload of all."""
+        length, place = len(request.prompt), Shard(self._ranks.layout, rank)
+        of_all = self.payload_layout.parts(payload, length)
+        for name, own in self._engine.kv.layout.parts(shard, length).items():
+            yield own, of_all[name][:, :, :, place.kv_heads(self.payload_layout.whole[name].heads).span]
+
+
+def _copy(request: Request) -> Request:
+    return replace(request, output=list(request.output), rounds=[])
