@@ -13,6 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
     parser.addoption("--services", action="store_true", help="add the tests that need with_services.sh")
+    parser.addoption("--thorough", action="store_true", help="add the slow tests and cases, as --gpu does")
 
 
 def pytest_configure(config):
@@ -22,9 +23,17 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def _is_thorough(item):
+    """A mark with words covers only the cases whose ids hold one of them."""
+    mark, case = item.get_closest_marker("thorough"), item.name.partition("[")[2]
+    return mark and (not mark.args or any(word in case for word in mark.args))
+
+
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if item.get_closest_marker("services") and not config.getoption("--services"):
+            return False
+        if _is_thorough(item) and not (config.getoption("--thorough") or config.getoption("--gpu")):
             return False
         needs_gpu = item.get_closest_marker("gpu") is not None
         return needs_gpu or "device" in item.fixturenames if config.getoption("--gpu") else not needs_gpu
@@ -61,13 +70,27 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def heads(checkpoints, tmp_path_factory):
-    """Folders of a GQA and an MHA head that were trained for the tiny llama. xdist's workers share them."""
+def trained(checkpoints, tmp_path_factory):
+    """Trains a tiny checkpoint's heads once. xdist's workers share them."""
     from tiny_heads import train_tiny_heads
 
-    base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained-heads"
-    with FileLock(f"{shared}.lock"):
-        if not shared.exists():
-            train_tiny_heads(checkpoints("llama"), tmp_path_factory.mktemp("heads")).rename(shared)
-    return shared
+    def folder(name, kv_heads):
+        base = tmp_path_factory.getbasetemp()
+        shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"heads-of-{name}"
+        with FileLock(f"{shared}.lock"):
+            if not shared.exists():
+                train_tiny_heads(checkpoints(name), tmp_path_factory.mktemp("heads"), kv_heads).rename(shared)
+        return shared
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def heads(trained):
+    """Holds the folders of a GQA and an MHA head for the tiny llama."""
+    return trained("llama", (2, 6))
+
+
+@pytest.fixture(scope="session")
+def moe_heads(trained):
+    return lambda name: trained(name, (4,)) / "gqa"

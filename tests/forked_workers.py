@@ -26,6 +26,11 @@ _IMPORTS = {
         "transformers.tokenization_utils_tokenizers",
         "torch._dynamo",
     ],
+    "servetune.tuner.worker.text_host": [
+        "servetune.tuner.worker.text_host",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.tokenization_utils_tokenizers",
+    ],
     "modelled_host": ["modelled_host"],
 }
 _READ_AT_IMPORT = ("CUDA_", "HF_", "OMP_", "PYTHON", "TRANSFORMERS_", "TRITON_INTERPRET")

@@ -12,7 +12,8 @@ from collections import Counter
 from pathlib import Path
 
 from servetune.kernels.gemm_rules import objection
-from servetune.tuner.backends.base import Loaded, Replay
+from servetune.kernels.gemm_tiles import Shape
+from servetune.tuner.backends.base import GroupedSpeed, Loaded, Replay
 from servetune.tuner.spaces.serving import Knobs
 from servetune.tuner.trial import (
     Environment,
@@ -27,7 +28,8 @@ from servetune.tuner.trial import (
 from servetune.tuner.worker.loop import answer_calls
 from some_gpus import H100
 
-GEMMS = ((4096, 4096, 1), (24576, 4096, 1))
+GEMMS = ((Shape(1, 4096, 4096), 1), (Shape(1, 24576, 4096), 1))
+EXPERTS = ((Shape(1, 3072, 2048, "nvfp4", 32, 0.5), 1),)
 VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
 
 
@@ -80,10 +82,16 @@ class Host:
         return [self.settings.get("gpu_id") or str(os.getpid())]
 
     def open_model(self, model):
-        return False
+        return "none"
 
     def load(self, config):
-        return Loaded(GEMMS if config.model.quantization == "mxfp8" else (), None, "prompts")
+        return Loaded(self.gemms(config), None, "prompts")
+
+    def gemms(self, config):
+        return {"none": (), "mxfp8": GEMMS, "nvfp4": GEMMS[:1] + EXPERTS}[config.model.quantization]
+
+    def bench_grouped(self, shape, tile, activations):
+        return GroupedSpeed(shape, tile_us(shape, tile), 9.0, 20.0, shape.active * shape.matrix_bytes)
 
     def decode(self, outputs):
         return None

@@ -37,6 +37,7 @@ def test_the_checkout_kept_its_symlinks():
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.thorough("git")
 def test_an_install_runs_tune(route, sources, checkpoints, tmp_path):
     requirement = f"git+{sources.as_uri()}"
     if route == "wheel":

@@ -15,14 +15,14 @@ PROMPTS = [prompt for prompt in random_prompts(16, longest=30) if len(prompt) > 
 TOKENS = 32
 
 
-def train_tiny_heads(target_folder, folder):
+def train_tiny_heads(target_folder, folder, kv_heads=(2, 6)):
     """A random target cannot be learnt, so the heads half memorise its answers."""
     target = load(target_folder, torch.device("cpu"))
     answers = serve(make_engine(target), PROMPTS, TOKENS)
-    settings = TrainingSettings((2, 6), 150, 3, 40, 1024, 1e-2, None, 0)
+    settings = TrainingSettings(kv_heads, 150, 3, 40, 1024, 1e-2, None, 0)
     distillation = Distillation(target, ModelSource(str(target_folder)).config, answers, settings)
     distillation.run(lambda _: None)
-    for name, student in zip(("gqa", "mha"), distillation.students, strict=True):
+    for name, student in zip(("gqa", "mha"), distillation.students, strict=False):
         distillation.save(student, folder / name, folder / f"{name}-compact")
     return folder
 

@@ -1,13 +1,20 @@
 """Tiny random checkpoints, saved by transformers, and helpers to serve them."""
 
+import copy
 import json
 import os
 import random
+from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from servetune.kernels import mxfp8
 from servetune.runtime.engine import Engine, EngineSettings
@@ -37,9 +44,26 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+_MOE_SIZES = {"vocab_size": 261, "num_attention_heads": 8, "head_dim": 32, "num_experts_per_tok": 2}
+# Blocks of 4 and 3 of them kept, so the indexer drops some from 13 tokens on.
+_M3 = _MOE_SIZES | {
+    "num_local_experts": 8,
+    "dense_intermediate_size": 256,
+    "shared_intermediate_size": 128,
+    "moe_layer_freq": [0, 1, 1],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+    "sparse_attention_config": {
+        **{"sparse_num_index_heads": 2, "sparse_index_dim": 16, "sparse_attention_freq": [0, 1, 1]},
+        **{"sparse_block_size": 4, "sparse_topk_blocks": 3, "sparse_local_block": 1},
+    },
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # Every registered model type is tested as it comes, and these add what a plain config leaves out.
 ARCHITECTURES = {model_type: {"model_type": model_type} for model_type in FAMILIES} | {
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "qwen3_moe": _MOE_SIZES
+    | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 64, "mlp_only_layers": [1]},
+    "minimax_m3_vl_text": {"model_type": "minimax_m3_vl_text", **_M3},
     "llama3_rope_sharded": {"model_type": "llama", "rope_parameters": _LLAMA3_ROPE},
     "llama_biased_tied": {
         "model_type": "llama",
@@ -54,13 +78,30 @@ MXFP8_FORMATS = ("minimax", "modelopt", "modelopt_side_file", "compressed_tensor
 
 def save_tiny_checkpoint(name, folder):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SIZES | ARCHITECTURES[name]))
+    values = _SIZES | ARCHITECTURES[name]
+    if name == "minimax_m3_vl":
+        values = {
+            "model_type": name,
+            "text_config": _SIZES | _M3,
+            "vision_config": _VISION,
+            "projector_hidden_size": 16,
+        }
+    model = _auto_model(name).from_config(AutoConfig.for_model(**copy.deepcopy(values)))
     with torch.no_grad():  # stock initialisation leaves norms at one and biases at zero, which hides faults
-        for tensor_name, tensor in model.named_parameters():
-            tensor.normal_(float("norm" in tensor_name), 0.2)
+        for tensor_name, tensor in model.state_dict().items():
+            tensor.normal_(float("norm" in tensor_name and "minimax" not in name), 0.2)
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "1GB")
     _byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _auto_model(model_type):
+    return AutoModelForImageTextToText if model_type == "minimax_m3_vl" else AutoModelForCausalLM
+
+
+@cache
+def reference_model(path):
+    return _auto_model(AutoConfig.from_pretrained(path).model_type).from_pretrained(path, dtype=torch.float32)
 
 
 def _byte_tokenizer():
@@ -121,8 +162,16 @@ def random_prompts(count, longest=40, seed=0):
     return [rng.choices(range(256), k=rng.randint(1, longest)) for _ in range(count)]
 
 
-def load(path, device, dtype=torch.float32, quantized=False):
-    return ModelSource(str(path)).load(dtype, device, quantized)
+def load(path, device, dtype=torch.float32, quantized=False, random_seed=None):
+    """`quantized` is a format's name, or true for MXFP8."""
+    source = ModelSource(str(path), random_weights=random_seed is not None)
+    quantization = {True: "mxfp8", False: "none"}.get(quantized, quantized)
+    return source.load(source.placement(dtype, device, quantization), random_seed or 0)
+
+
+def outline(path, quantization="mxfp8"):
+    source = ModelSource(path, random_weights=True)
+    return source.outline(source.placement(torch.bfloat16, torch.device("meta"), quantization))
 
 
 def make_engine(
@@ -141,7 +190,9 @@ def make_engine(
     defaults = {"context": 80, "max_batch": 8, "prefill_chunk": 256, "graph_sizes": (), "padding": True}
     defaults["draft_length"] = 3 if drafter else 0
     geometries = {**model.kv_groups, **(drafter.kv_groups if drafter else {})}
-    kv = KVCache(KVLayout(geometries, page_size, kv_dtype or model.dtype, unified), pages, model.device)
+    kv = KVCache(
+        KVLayout(geometries, page_size, kv_dtype or model.dtype, unified, model.ranks), pages, model.device
+    )
     gemms = route_gemms(backend, activations, tiles or {}, model.dtype, model.device)
     return engine_type(model, kv, gemms, EngineSettings(**defaults | settings), drafter)
 

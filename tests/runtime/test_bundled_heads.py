@@ -26,6 +26,7 @@ def test_no_test_prompt_is_trained_on():
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_they_accept_what_the_plain_computation_accepts(device):
     source, reference = (
         ModelSource(SMOLLM2),
@@ -35,7 +36,7 @@ def test_they_accept_what_the_plain_computation_accepts(device):
     prompts = source.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     continuations, target = (
         transformers_greedy(reference, prompts, 27),
-        source.load(torch.float32, device, False),
+        source.load(source.placement(torch.float32, device, "none")),
     )
     for name in ("mha", "gqa"):
         config, tensors = read_head(HEADS / name)

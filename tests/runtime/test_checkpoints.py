@@ -9,10 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from servetune.runtime.errors import BadInput
 from servetune.runtime.models import files
-from servetune.runtime.models.base import mxfp8_shapes
-from servetune.runtime.models.source import FAMILIES, ModelSource
-from servetune.runtime.models.weights import Weights
-from tiny_models import convert_to_mxfp8, edit_json, generate, load, make_engine
+from servetune.runtime.models.source import ModelSource
+from tiny_models import convert_to_mxfp8, edit_json, generate, load, make_engine, outline
 
 CPU = torch.device("cpu")
 
@@ -34,8 +32,8 @@ def folder(checkpoints, tmp_path):
         ),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised as 'gptq'"),
         (
-            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
-            "quantised as 'NVFP4'",
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}},
+            "quantised as 'nvfp4_awq'",
         ),
         ({"hidden_size": "wide"}, "config.json that is not valid"),
         (
@@ -81,29 +79,27 @@ def test_random_weights_need_only_a_config_and_follow_the_seed(folder):
             file.unlink()
     source = ModelSource(str(folder), random_weights=True)
     first, again, other = (
-        generate(make_engine(source.load(torch.float32, CPU, True, seed)), [[1, 2]], 8) for seed in (0, 0, 1)
+        generate(make_engine(load(folder, CPU, quantized=True, random_seed=seed)), [[1, 2]], 8)
+        for seed in (0, 0, 1)
     )
     assert first == again != other
     assert source.tokenizer is None
     edit_json(folder / "config.json", intermediate_size=100)
     with pytest.raises(BadInput, match="divisible by 32"):
-        ModelSource(str(folder), random_weights=True).load(torch.float32, CPU, quantized=True)
+        load(folder, CPU, quantized=True, random_seed=0)
 
 
 @pytest.mark.parametrize(
     ("path", "parameters"),
-    [("Qwen/Qwen3-8B", 8_190_735_360), ("meta-llama/Llama-3.1-8B-Instruct", 8_030_261_248)],
+    [
+        ("Qwen/Qwen3-8B", 8_190_735_360),
+        ("meta-llama/Llama-3.1-8B-Instruct", 8_030_261_248),
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+    ],
 )
 def test_presets_need_no_download_and_have_the_published_size(path, parameters, monkeypatch):
     monkeypatch.setattr(files, "hf_hub_download", None)
-    source, sizes = ModelSource(path, random_weights=True), []
-
-    class Counted(Weights):
-        def tensor(self, name, *shape):
-            sizes.append(torch.Size(shape).numel())
-            return torch.empty(shape, device=self.device)
-
-    model = FAMILIES[source.config.model_type].Decoder(
-        source.config, Counted(None, torch.device("meta"), False)
-    )
-    assert (sum(sizes), mxfp8_shapes(model)) == (parameters, {})
+    model, size = outline(path, "none")
+    routers = 48 * 128 * 2048 if "A3B" in path else 0  # they are held in float32
+    assert size == 2 * (parameters + routers)
+    assert {shape.weights for shape in model.gemms()} <= {"bf16"}

@@ -1,10 +1,15 @@
+import random
+
 import pytest
 import torch
 
 from servetune.kernels.gemm_rules import default_tile
 from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.kernels.timing import capture
+from servetune.runtime.layout import Layout
 from servetune.runtime.linear import Linear, NativeGemm, TritonGemm, route_gemms
 from servetune.runtime.models.source import ModelSource
+from servetune.runtime.ranks import Ranks
 from servetune.runtime.sampling import Sampling
 from servetune.runtime.step_costs import HeldBatch, step_costs
 from servetune.runtime.teacher_forcing import run_over
@@ -13,11 +18,15 @@ from some_gpus import GPUS
 from tiny_models import SMOLLM2, generate, load, make_engine, random_prompts
 
 
+def row_errors(actual, expected):
+    return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+
+
 def worst_row_error(actual, expected):
-    return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max().item()
+    return row_errors(actual, expected).max().item()
 
 
-def replay_errors(engine, prompts):
+def replay_errors(engine, prompts, over_rows=torch.max):
     """For each batch size that has a graph: its replay against the eager step, which has no padding."""
     held, errors = HeldBatch(engine, prompts), {}
     for batch in range(1, len(prompts) + 1):
@@ -26,9 +35,8 @@ def replay_errors(engine, prompts):
             held.rewound(batch)
             if replayed.is_cuda:
                 assert torch.equal(engine.graphs.run_uncaptured(size).hidden[:batch], replayed)
-            errors[batch] = worst_row_error(
-                replayed, engine.run_eagerly(held.rewound(batch), [1] * batch).hidden
-            )
+            eager = engine.run_eagerly(held.rewound(batch), [1] * batch).hidden
+            errors[batch] = over_rows(row_errors(replayed, eager)).item()
     return errors
 
 
@@ -61,14 +69,40 @@ def test_replay_agrees_with_eager_at_every_size(sizes, dtype, quantized, limit, 
     ids=["smollm2-float32", "smollm2-mxfp8", "qwen3_8b-mxfp8"],
 )
 def test_replay_agrees_with_eager_on_whole_models(path, dtype, limit, sizes, device):
-    source = ModelSource(path, random_weights=path != SMOLLM2)
-    engine = make_engine(
-        source.load(dtype, device, dtype == torch.bfloat16), 800, max_batch=64, graph_sizes=sizes
-    )
+    model = load(path, device, dtype, dtype == torch.bfloat16, None if path == SMOLLM2 else 0)
+    engine = make_engine(model, 800, max_batch=64, graph_sizes=sizes)
     errors = replay_errors(engine, random_prompts(64))
     print(f"worst row of {len(errors)} batch sizes: {max(errors.values()):.1e}")
     assert len(errors) == 64
     assert max(errors.values()) < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["mxfp8", "nvfp4"])
+def test_replay_agrees_with_eager_on_a_full_width_slice(quantization, device):
+    """A rounding can change a row's experts or blocks, and so the whole row. Most rows must agree."""
+    source = ModelSource("MiniMaxAI/MiniMax-M3", random_weights=True, layers=4)
+    model = source.load(source.placement(torch.bfloat16, device, quantization))
+    engine = make_engine(
+        model, 400, 128, context=4096, max_batch=16, graph_sizes=(1, 4, 16), prefill_chunk=2048
+    )
+    prompts = [random.Random(seed).choices(range(200_000), k=2600 + 50 * seed) for seed in range(16)]
+    errors = replay_errors(engine, prompts, torch.median)
+    print(f"median row, at the worst of {len(errors)} batch sizes: {max(errors.values()):.1e}")
+    assert len(errors) == 16
+    assert max(errors.values()) < 0.1
+
+
+@pytest.mark.gpu
+def test_nccl_collectives_are_captured(tmp_path, device):
+    """On one rank, which is all that one GPU allows."""
+    ranks, x = Ranks.connect(Layout(), 0, str(tmp_path / "store"), device), torch.ones(4, 8, device=device)
+    results = []
+    graph = capture(lambda: results.append(ranks.sum_and_deal(ranks.gather(ranks.sum(2 * x)))))
+    x.fill_(3)
+    graph.replay()
+    assert (results[-1] == 6).all()
+    assert ranks.largest(1, 5) == [1, 5]
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -86,7 +120,12 @@ def test_a_step_with_too_many_rows_for_a_prefill_graph_runs_eagerly(checkpoints)
     graphs = make_engine(
         load(checkpoints("llama"), torch.device("cpu")), max_batch=70, prefill_graphs=(80, 128)
     ).prefill_graphs
-    assert [graphs.size_for(rows) for rows in ([1] * 64, [1] * 65, [81], [100, 29])] == [80, None, 128, None]
+    assert [graphs.size_for(*step) for step in ((64, 64), (65, 65), (1, 81), (2, 129))] == [
+        80,
+        None,
+        128,
+        None,
+    ]
 
 
 @pytest.mark.parametrize("backend", ["native", "triton"])

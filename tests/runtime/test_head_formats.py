@@ -31,7 +31,7 @@ def without(mapping, *starts):
 
 def in_format(name, config, tensors):
     """What the head means, as `plain_drafts` reads it, then how this format stores that."""
-    config, tensors = without(config, "fc_norm", "norm_output"), without(tensors, "fc_norm")
+    config, tensors = without(config, "fc_norm", "norm_output", "eagle_config"), without(tensors, "fc_norm")
     midlayer = {key.replace("layers.0.", "midlayer."): value for key, value in tensors.items()}
     if name == "safeailab":  # default taps and RoPE, and a mask that serving does not need
         stored = without(config, TAPS, "rope_theta") | {"architectures": ["LlamaForCausalLM"]}
@@ -79,7 +79,7 @@ def test_public_formats(name, checkpoints, heads, tmp_path):
         load(checkpoints("llama"), CPU),
     )
     meant = {"lm_head.weight": reference.lm_head.weight.detach()} | meant
-    embedding = meant.get("embed_tokens.weight", target.embedding)
+    embedding = meant.get("embed_tokens.weight", target.embedding.rows)
     engine = make_engine(target, drafter=load_head(tmp_path, checkpoints("llama"), target), draft_length=5)
     for prompt in PROMPTS[:4]:
         engine.submit(request := Request(prompt, 1))

@@ -6,10 +6,8 @@ from functools import cache
 from importlib.resources import files
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
 from tiny_models import (
     ARCHITECTURES,
@@ -20,6 +18,7 @@ from tiny_models import (
     load,
     make_engine,
     random_prompts,
+    reference_model,
     transformers_greedy,
 )
 
@@ -38,11 +37,6 @@ REGIMES = {
 
 
 @cache
-def reference_model(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-
-
-@cache
 def expected_tokens(path):
     return transformers_greedy(reference_model(path), PROMPTS, 24)
 
@@ -50,6 +44,7 @@ def expected_tokens(path):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.thorough("False", "minimax_m3_vl-e", "minimax_m3_vl-c")
 def test_tiny_checkpoints(architecture, regime, overlap, checkpoints, device):
     path = checkpoints(architecture)
     settings, took_place = REGIMES[regime]
@@ -76,10 +71,10 @@ def test_mxfp8_checkpoints(producer, left_out, checkpoints, tmp_path, device):
     reference = AutoModelForCausalLM.from_pretrained(checkpoints("qwen2"))
     reference.load_state_dict(convert_to_mxfp8(folder, producer, left_out))
     expected = transformers_greedy(reference, PROMPTS[:3], 16)
-    assert ModelSource(str(folder)).stored_mxfp8
+    assert ModelSource(str(folder)).stored_as == "mxfp8"
     for quantized in (True, False):
         model = load(folder, device, quantized=quantized)
-        assert mxfp8_shapes(model).total() == quantized * (12 if "lm_head" in left_out else 14)
+        assert model.gemms().total() == quantized * (12 if "lm_head" in left_out else 14)
         assert generate(make_engine(model), PROMPTS[:3], 16) == expected
 
 
@@ -106,9 +101,10 @@ def smollm2():
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_smollm2_under_padding_chunks_and_preemption(smollm2, device):
     source, prompts, expected = smollm2
-    model = source.load(torch.float32, device, quantized=False)
+    model = load(SMOLLM2, device)
     assert generate(make_engine(model, context=128), prompts, 24, source.stop_tokens) == expected
     pages = sum(-(-len(prompt) // 4) for prompt in prompts) + 4
     engine = make_engine(model, pages, context=128, prefill_chunk=48, graph_sizes=(4,))

@@ -59,6 +59,7 @@ def outputs_and_accepted(requests):
 @pytest.mark.parametrize("graphs", GRAPHS)
 @pytest.mark.parametrize("unified", [False, True], ids=["separate", "unified"])
 @pytest.mark.parametrize("head", ["gqa", "mha"])
+@pytest.mark.thorough("mha-")
 def test_tokens_and_counts_are_the_plain_ones(head, unified, graphs, speculating, checkpoints, heads):
     engine = speculating(head, unified=unified, **GRAPHS[graphs])
     engine.overlap = unified
@@ -83,6 +84,7 @@ def test_a_round_is_charged_to_the_graph_that_drafted_it(speculating):
 
 
 @pytest.mark.parametrize("length", [1, 2, 9])
+@pytest.mark.thorough("9")
 def test_any_draft_length(length, speculating, checkpoints, heads):
     requests = serve(speculating(draft_length=length, graph_sizes=(4, 8)), PROMPTS, TOKENS)
     assert outputs_and_accepted(requests) == plainly(checkpoints("llama"), heads / "gqa", length)
@@ -108,6 +110,7 @@ def test_sampled_tokens_are_those_of_plain_sampling_with_the_same_seed(speculati
     assert sum(one.accepted for request in requests for one in request.rounds) > 10
 
 
+@pytest.mark.thorough
 def test_sampling_keeps_the_targets_distribution(speculating, checkpoints):
     """A chi-square test of three tokens together, against probabilities from transformers."""
     reference = AutoModelForCausalLM.from_pretrained(checkpoints("llama"))

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from servetune.runtime.models.base import mxfp8_shapes
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.commands.bench_gemm import minimax_m3
 from servetune.tuner.trial import RequestRecord, Trial
 from servetune.tuner.worker import engine_bench
+from tiny_models import outline
 
 SMALL_ENGINE_BENCH = [
     *(
@@ -28,7 +28,7 @@ def test_minimax_m3_has_240_gemms(tp, gigabytes):
 
 
 def test_a_models_shapes_need_none_of_its_weights():
-    shapes = mxfp8_shapes(ModelSource("Qwen/Qwen3-8B", random_weights=True).outline())
+    shapes = {(shape.n, shape.k): count for shape, count in outline("Qwen/Qwen3-8B")[0].gemms().items()}
     assert shapes == {(6144, 4096): 36, (4096, 4096): 36, (24576, 4096): 36, (4096, 12288): 36}
 
 
@@ -94,7 +94,7 @@ def test_the_prompts_time_cancels_out_of_a_decode_step(configs, checkpoints, mon
         (["arm=disaggregated"], ["arm=aggregated"]),
         (["bench.batches=[1,128]"], ["engine.max_batch", "128"]),
         (["bench.decode_outputs=[9,9]"], ["bench.decode_outputs"]),
-        (["bench.quantizations=[int4]"], ["bench.quantizations:", "none and mxfp8"]),
+        (["bench.quantizations=[int4]"], ["bench.quantizations:", "none, mxfp8 and nvfp4"]),
         (["bench.shapes=minimax"], ["bench.shapes:", "minimax_m3_tp4"]),
         (["bench.shapes=[[8,40,1]]"], ["bench.shapes:", "divisible by 32"]),
     ],

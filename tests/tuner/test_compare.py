@@ -47,6 +47,7 @@ def test_sides_take_turns_on_their_own_weights(servetune, checkpoints, heads, re
     assert [run.data.params["model.quantization"] for run in children] == ["none", "mxfp8", "mxfp8", "none"]
 
 
+@pytest.mark.thorough
 def test_a_group_is_a_variable_and_a_failed_floor_exits_with_3(servetune, checkpoints, heads, result):
     model = [f"model.path={checkpoints('llama')}", f"draft.path={heads / 'gqa'}"]
     variable = ["compare.key=arm", "compare.values=[aggregated,disaggregated]"]
@@ -158,6 +159,10 @@ def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(ser
     outcome = servetune("compare", "-m", "model.quantization=none,mxfp8", *arguments)
     assert outcome.code == 0, outcome.stderr
     plain, quantized = result("sweep/0"), result("sweep/1")
-    assert (len(plain["notes"]), "no MXFP8 layer" in plain["notes"][0], quantized["notes"]) == (1, True, [])
+    assert (len(plain["notes"]), "no quantised layer" in plain["notes"][0], quantized["notes"]) == (
+        1,
+        True,
+        [],
+    )
     assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ["native", "auto"]}
     assert quantized["sides"][1]["gemm"]["fallback"] == "the Triton GEMM needs a GPU"

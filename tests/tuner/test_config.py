@@ -105,6 +105,7 @@ def test_auto_follows_the_device_and_the_model(configs):
     assert configs("engine.max_batch=20")[0].graphs.batch_sizes == (1, 2, 4, 8, 16, 20)
 
 
+@pytest.mark.thorough
 def test_every_group_option_composes(configs):
     Path("p.jsonl").write_text('{"prompt": "hi"}')
     options = [(g.name, o.name[:-5]) for g in CONF.iterdir() if g.is_dir() for o in g.iterdir()]

@@ -110,6 +110,7 @@ def test_a_reference_passes_a_healthy_run_and_fails_the_collapse(tiny, servetune
         ("none", [], []),
     ],
 )
+@pytest.mark.thorough("drop_draft_kv", "none")
 def test_diagnose_names_the_cause(fault, conditions, remedy, tiny, servetune, result, heads):
     other_head = f"diagnose.other_head={heads / 'mha'}"
     outcome = servetune(
@@ -121,6 +122,7 @@ def test_diagnose_names_the_cause(fault, conditions, remedy, tiny, servetune, re
     assert found["cause"] == (conditions[0] if conditions else None)
 
 
+@pytest.mark.thorough
 def test_tune_steers_clear_of_a_fault_that_it_is_not_told_of(tiny, servetune, result):
     outcome = servetune("tune", *tiny, *COLLAPSE, "search.confirm_repeats=2", "out=o")
     assert outcome.code == 0, outcome.stderr
@@ -184,6 +186,7 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize("victim", ["context role", "worker"])
+@pytest.mark.thorough
 def test_a_role_that_dies_ends_the_run_and_leaves_no_process(victim, checkpoints, tmp_path, device):
     endless = [
         "workload=synthetic",
@@ -200,7 +203,7 @@ def test_a_role_that_dies_ends_the_run_and_leaves_no_process(victim, checkpoints
                 time.sleep(0.1)
             time.sleep(2)  # any moment will do; this aims at the middle of serving
             (generation,) = children(tuner.pid)
-            (context,) = children(generation)
+            context = min(children(generation))  # any later one is a compiler
             os.kill(context if victim == "context role" else generation, signal.SIGKILL)
             stderr = tuner.communicate(timeout=120)[1]  # every role holds this pipe open while it lives
         finally:

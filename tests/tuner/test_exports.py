@@ -38,7 +38,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 def exported(configs):
     """Each role's settings, and the caveats."""
 
-    def export(name, *overrides, version=None, taps=None, stored_mxfp8=False):
+    def export(name, *overrides, version=None, taps=None, stored_as="none"):
         (config,), exporter = (
             configs(
                 "draft=none" if "draft.path=org/head" not in overrides else "seed=0",
@@ -47,7 +47,7 @@ def exported(configs):
             ),
             EXPORTERS[name],
         )
-        deployment = Deployment(config, config.draft.path and Head(config.draft.path, taps), stored_mxfp8)
+        deployment = Deployment(config, config.draft.path and Head(config.draft.path, taps), stored_as)
         found = export_for(exporter, deployment, Version(version) if version else exporter.newest)
         return {program.role: program.settings for program in found.programs}, " ".join(found.caveats)
 
@@ -141,7 +141,7 @@ def test_every_exporter_pins_prefix_caching_and_says_what_it_cannot_express(name
     assert "A page of 5 tokens" in caveats or "whole pages: 15" in caveats
     assert settings.get("quantization") == "mxfp8" or "does not quantise on load" in caveats
     assert (
-        "quantization" not in exported(name, "model.quantization=mxfp8", stored_mxfp8=True)[0]["aggregated"]
+        "quantization" not in exported(name, "model.quantization=mxfp8", stored_as="mxfp8")[0]["aggregated"]
     )
     if name != "trtllm":  # these turn their keys into flags
         assert not any(value is None or value is False or value == [] for value in settings.values())

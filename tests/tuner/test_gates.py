@@ -63,10 +63,12 @@ def flagged_share(settings, degraded, label):
     return flagged / DRAWS, np.mean(drops)
 
 
+@pytest.mark.thorough
 def test_a_healthy_run_is_rarely_flagged(settings):
     assert flagged_share(settings, lambda counts, _: counts, "healthy")[0] <= 0.05
 
 
+@pytest.mark.thorough
 def test_a_5_percent_drop_across_all_requests_is_flagged(settings):
     def refusing_more(counts, rng):
         rounds = []
@@ -82,6 +84,7 @@ def test_a_5_percent_drop_across_all_requests_is_flagged(settings):
     assert (share >= 0.95, drop) == (True, pytest.approx(0.05, abs=0.003))
 
 
+@pytest.mark.thorough
 def test_a_5_percent_drop_from_a_few_broken_handoffs_is_flagged(settings):
     broken = recorded("drop_draft_kv").requests
     share, drop = flagged_share(

@@ -4,16 +4,15 @@ import pytest
 
 from servetune.kernels.gemm_rules import legal_tiles
 from servetune.kernels.gemm_tiles import Shape
-from servetune.runtime.models.base import mxfp8_shapes
-from servetune.runtime.models.source import ModelSource
 from servetune.tuner.commands.bench_gemm import minimax_m3
 from servetune.tuner.tile_table import GivenTiles, TileSource, shipped_tables
 from servetune.tuner.trial import Environment
 from some_gpus import H100
+from tiny_models import outline
 
 VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": shipped_tables()[0].kernel}
 HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, VERSIONS)
-QWEN_QKV = [(6144, 4096)]
+QWEN_QKV = [Shape(1, 6144, 4096)]
 
 
 def test_every_shipped_tile_is_one_that_the_search_offers():
@@ -26,11 +25,11 @@ def test_every_shipped_tile_is_one_that_the_search_offers():
 )
 def test_the_table_covers_each_preset_and_minimax_m3(preset, configs):
     (config,) = configs(f"model={preset}", device="cuda")
-    weights = set(mxfp8_shapes(ModelSource(config.model.path, random_weights=True).outline()))
-    weights |= {(n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
+    weights = set(outline(config.model.path)[0].gemms())
+    weights |= {Shape(1, n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
     given = TileSource(config.gemm).usable(weights, HOST)
     assert {shape for shape, _ in given.tiles} == {
-        Shape(m, n, k).bucket() for m in range(1, 257) for n, k in weights
+        shape.at(m).bucket() for m in range(1, 257) for shape in weights
     }
     assert (given.notes, given.foreign) == ([], {})
 

@@ -25,7 +25,7 @@ def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):
     given = TileTable.read(tmp_path / "t").usable("mxfp8", H100)
     assert given == GivenTiles(((Shape(8, 64, 256), Tile("diagonal", 8, 64, 1, 2, 4, 3)),), {}, [])
     written = TileTable.holding(given.tiles, Origin.of(H100, "mxfp8"), {})
-    assert written.model_dump(mode="json", exclude_none=True) == json.loads(TABLE_FORMAT_1)
+    assert written.model_dump(mode="json", exclude_defaults=True) == json.loads(TABLE_FORMAT_1)
 
 
 def test_a_table_never_changes_the_activation_mode_or_moves_gpu_silently():

@@ -63,6 +63,7 @@ def test_a_message_loses_a_password_in_its_decoded_form_too():
 
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=1,2"]])
 @pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.thorough("False-sweep1", "True-sweep0")
 def test_a_run_finishes_without_its_server_and_no_credential_is_kept(
     sweep, in_a_file, modelled, result, closed_port
 ):

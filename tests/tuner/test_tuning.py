@@ -126,7 +126,7 @@ def test_a_fault_costs_one_trial_and_its_reason_is_recorded(fault, reason, model
 
 
 def test_a_shape_is_timed_at_its_commonest_m_and_counts_all_of_its_launches():
-    launches = shapes_to_tune([(64, 32, 2)], {1: 1, 4: 5, 9: 3, 12: 1, 17: 0})
+    launches = shapes_to_tune([(Shape(1, 64, 32), 2)], {1: 1, 4: 5, 9: 3, 12: 1, 17: 0})
     assert launches == {Shape(4, 64, 32): 12, Shape(9, 64, 32): 8, Shape(17, 64, 32): 0}
 
 
@@ -141,13 +141,30 @@ def test_tiles_get_effort_where_the_time_goes_and_are_never_timed_twice(modelled
     modelled.set(device="Modelled GPU")
     modelled("tune", *MXFP8, "out=first")
     trials = {Shape(**found["shape"]).bucket(): found["trials"] for found in result("first")["tiles"]}
-    assert set(trials) == {Shape(m, n, k) for m in (8, 16) for n, k, _ in GEMMS}
+    assert set(trials) == {shape.at(m) for m in (8, 16) for shape, _ in GEMMS}
     assert (sum(trials.values()), max(trials, key=trials.get).n) == (4 * 8, 24576)
     assert trials[Shape(16, 24576, 4096)] > 2 * trials[Shape(16, 4096, 4096)]
     timed = modelled.calls("tile")
     assert len(set(timed[:32])) == 32
     modelled("tune", *MXFP8, "out=second")
     assert (modelled.calls("tile"), result("second")["tiles"]) == (timed, result("first")["tiles"])
+
+
+def test_experts_are_tuned_stored_and_served_beside_linear_layers(modelled, result):
+    modelled.set(device="Modelled GPU")
+    settings = ["model.quantization=nvfp4", "bench.shapes=model", "bench.rows=[16]", "search.tile_trials=4"]
+    assert "_grouped_mm" in modelled("bench gemm", *settings, "parallel.ep=4", "out=rank").stdout
+    stored, timed = result("rank"), len(modelled.calls("tile"))
+    assert (stored["shapes"], len(stored["grouped"]), timed > 8) == ([[4096, 4096, 1]], 1, True)
+    shapes = [entry["shape"] for entry in json.loads(Path("rank/tiles.json").read_text())["entries"]]
+    assert shapes == [
+        {"m": 16, "n": 3072, "k": 2048, "weights": "nvfp4", "experts": 32, "picks": 0.5},
+        {"m": 16, "n": 4096, "k": 4096},
+    ]
+    modelled("bench gemm", *settings, "gemm.tiles=rank/tiles.json", "out=again")
+    assert (len(modelled.calls("tile")), result("again")["notes"]) == (timed, [])
+    modelled("tune", *settings, "search.trials=1", "search.confirm_repeats=2", "out=tuned")
+    assert {found["shape"]["experts"] for found in result("tuned")["tiles"]} == {0, 32}
 
 
 def test_winners_that_slow_a_whole_step_are_not_kept(modelled, result):
@@ -158,6 +175,7 @@ def test_winners_that_slow_a_whole_step_are_not_kept(modelled, result):
 
 
 @pytest.mark.parametrize("change", [{"versions": {"triton": "4"}}, {"versions": {"gemm_kernel": "new"}}])
+@pytest.mark.thorough("change0")
 def test_under_other_versions_a_winner_is_only_a_starting_point(change, modelled, result):
     modelled.set(device="Modelled GPU")
     modelled("bench gemm", *ONE_SHAPE, "search.tile_trials=24", "out=old")
@@ -197,6 +215,7 @@ def test_a_table_from_elsewhere_is_checked_once_and_keeps_its_label(modelled, re
 
 
 @pytest.mark.parametrize("sampler", ["model", "tpe", "random"])
+@pytest.mark.thorough("tpe", "random")
 def test_a_tile_that_brings_the_worker_down_costs_one_trial(sampler, modelled, result, mlflow_runs):
     modelled.set(device="Modelled GPU", faults={"stream": "abort"})
     modelled("bench gemm", *ONE_SHAPE, "search.tile_trials=10", f"search.tile_sampler={sampler}", "out=run")
