@@ -18,6 +18,11 @@ _ROLES = {
 
 
 def length(cell: Any) -> int:
+    # A trace has millions, and nearly all are plain.
+    if type(cell) is int and 0 <= cell <= MAX_LENGTH:
+        return cell
+    if type(cell) is str and len(cell) < 8 and cell.isdecimal():
+        return int(cell)
     if type(cell) is str and not cell.isdecimal() and _GROUPED.fullmatch(cell.strip()):
         raise ValueError("may hold a thousands separator or a decimal mark. Write plain digits")
     try:

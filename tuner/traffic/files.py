@@ -1,8 +1,10 @@
 """A user's prompts, conversations or trace. The columns' names tell which it is."""
 
+import gc
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
@@ -54,7 +56,18 @@ def read_traffic(path: Path, key: str = "workload.path", with_times: bool = True
     return _read(path, key, with_times, (status.st_size, status.st_mtime_ns))
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The collector would walk a trace's million rows again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @lru_cache(maxsize=2)  # a config is settled several times
+@_without_collections()
 def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFile:
     parser, prompts, left_out = _Parser(f"{path}, {row_word(path)}", with_times), [], []
     for number, names, row in read_rows(path, key, lambda name: _plain(name) in _COLUMNS, _FORMS):

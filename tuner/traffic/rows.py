@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from servetune.runtime.errors import BadInput
 from servetune.tuner import user_files
 
@@ -58,12 +60,11 @@ def json_rows(path: Path, forms: str) -> Iterator[Row]:
 
 def _json_lines(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
     _check_lines(path)
-    decode = json.JSONDecoder().decode
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             try:
                 if not line.isspace():
-                    yield number, decode(line)
+                    yield number, from_json(line)
             except (ValueError, RecursionError) as error:
                 raise _not_json(path, number, error, forms) from None
 
@@ -92,7 +93,9 @@ def _json_array(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
 
 
 def _not_json(path: Path, number: int, error: Exception, forms: str) -> BadInput:
-    return BadInput(f"{path}, line {number} is not JSON ({getattr(error, 'msg', error)}). {forms}")
+    cause = getattr(error, "msg", str(error).partition(" at line ")[0])  # its own count starts at this line
+    cause = cause.replace("unexpected end of hex escape", "half of a surrogate pair")
+    return BadInput(f"{path}, line {number} is not JSON ({cause}). {forms}")
 
 
 def _csv(path: Path, is_known: Callable[[str], bool], forms: str) -> Iterator[Row]:
