@@ -26,6 +26,7 @@ _TAKEN_FOR_GRANTED = {
     "n_shared_experts": 1,
     "sparse_score_type": "max",
     "sparse_init_block": 0,
+    "index_values": False,
 }
 
 
@@ -39,6 +40,10 @@ def text_settings(stored: dict[str, Any]) -> dict[str, Any]:
             "sparse_attention_freq": [k != "full_attention" for k in kinds]
         }
     checked = {key: value for key, value in sparse.items() if key in _TAKEN_FOR_GRANTED}
+    flags = zip(
+        *(sparse.get(f"sparse_{key}", ()) for key in ("attention_freq", "disable_index_value")), strict=False
+    )
+    checked["index_values"] = any(is_sparse and not disabled for is_sparse, disabled in flags)
     return text | checked | {"model_type": MODEL_TYPES[1], "tie_word_embeddings": tied}
 
 

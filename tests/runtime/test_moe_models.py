@@ -98,6 +98,15 @@ def test_the_published_names_and_spelling(checkpoints, copy_of):
     ("changes", "message"),
     [
         ({"sparse_attention_config": {"sparse_init_block": 1}}, "sparse_init_block=1"),
+        (
+            {
+                "sparse_attention_config": {
+                    "sparse_attention_freq": [0, 1, 1],
+                    "sparse_disable_index_value": [0, 1, 0],
+                }
+            },
+            "index_values=True",
+        ),
         ({"use_gemma_norm": False}, "use_gemma_norm=False"),
         ({"index_n_heads": 1}, "one head for each KV head"),
         ({"index_head_dim": 8}, "index heads of 8 channels"),
