@@ -19,7 +19,7 @@ from servetune.kernels.hopper import gemm as hopper_gemm
 from some_gpus import GPUS
 
 GPU = GPUS[sys.argv[1]]
-THOROUGH = "thorough" in sys.argv  # adds the variants of a kernel that differ only in their sizes
+THOROUGH = "thorough" in sys.argv  # adds attention's other tiles, and the MoE kernels on every GPU
 FACTS = {}
 
 
@@ -110,4 +110,5 @@ if __name__ == "__main__":
     compile_instead_of_launching()
     launch_gemms()
     launch_layer_ops()
-    launch_moe_ops()
+    if THOROUGH or GPU.capability == 90:
+        launch_moe_ops()

@@ -14,17 +14,8 @@ DESIGNS = {
     "H100": {"skinny", "widen", "diagonal", "ring", "stream"},
     "B200": {"skinny", "widen", "diagonal", "scaled"},
 }
-LAYER_OPS = {
-    "widen",
-    "round_trip",
-    "rope_and_store",
-    "add_rms_norm",
-    "silu_and_mul",
-    "route",
-    "group",
-    "combine",
-    "widen_nvfp4",
-}
+LAYER_OPS = {"widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
+MOE_OPS = {"route", "group", "combine", "widen_nvfp4"}
 WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_kernel", "grouped_gemm"}
 
 
@@ -48,11 +39,10 @@ def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path
     )
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} >= {
-        *WITH_PRODUCTS,
-        *["direct_gemm"] * (gpu.capability == 90),
-        *(f"_{op}_kernel" for op in LAYER_OPS),
-    }
+    expected = {"attention_kernel", *(f"_{op}_kernel" for op in LAYER_OPS)}
+    if thorough or gpu.capability == 90:
+        expected |= WITH_PRODUCTS | {f"_{op}_kernel" for op in MOE_OPS}
+    assert {kernel["name"] for kernel in kernels} >= expected | ({"direct_gemm"} if name == "H100" else set())
     gemms = [kernel for kernel in kernels if "design" in kernel and not kernel["name"].startswith("_")]
     assert {kernel["design"] for kernel in gemms} == DESIGNS[name]
     assert "cp.async" in gemms[0]["features"]

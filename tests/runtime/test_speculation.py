@@ -59,7 +59,7 @@ def outputs_and_accepted(requests):
 @pytest.mark.parametrize("graphs", GRAPHS)
 @pytest.mark.parametrize("unified", [False, True], ids=["separate", "unified"])
 @pytest.mark.parametrize("head", ["gqa", "mha"])
-@pytest.mark.thorough("mha-")
+@pytest.mark.thorough("mha-", "size 1")
 def test_tokens_and_counts_are_the_plain_ones(head, unified, graphs, speculating, checkpoints, heads):
     engine = speculating(head, unified=unified, **GRAPHS[graphs])
     engine.overlap = unified

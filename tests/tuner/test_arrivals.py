@@ -98,7 +98,7 @@ def test_metrics_follow_vllm_bench_serve():
 
 
 @pytest.mark.parametrize("arm", ["aggregated", "disaggregated"])
-@pytest.mark.thorough("disaggregated")
+@pytest.mark.thorough
 def test_poisson_arrivals_are_paced_and_served_in_full(arm, servetune, checkpoints, result, device):
     arguments = [
         f"model.path={checkpoints('llama')}",

@@ -137,6 +137,7 @@ def modelled_run(rng, slowness, agreement):
     return SimpleNamespace(requests=requests, kv=kv, goodput=goodput, **facts)
 
 
+@pytest.mark.thorough
 def test_intervals_cover_the_true_changes_as_often_as_they_claim():
     rng, covered = np.random.default_rng(0), {"output_tok_s": 0, "tpot_ms_p50": 0, "acceptance_rate": 0}
     truth = {"output_tok_s": 0.25, "tpot_ms_p50": -0.2, "acceptance_rate": -0.1}
@@ -153,6 +154,7 @@ def test_intervals_cover_the_true_changes_as_often_as_they_claim():
     assert all(88 <= count < 100 for count in covered.values()), covered
 
 
+@pytest.mark.thorough
 def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(servetune, checkpoints, result):
     variable = ["compare.key=gemm.backend", "compare.values=[native,auto]"]
     arguments = [f"model.path={checkpoints('llama')}", *SMALL, *variable, "out=sweep"]

@@ -201,3 +201,15 @@ def imported_by(code):
 def test_help_imports_nothing_heavy_and_the_tuner_never_imports_torch():
     assert not {"hydra", "pydantic"} & imported_by("from servetune.tuner.cli import main; main(['--help'])")
     assert "torch" not in imported_by("import servetune.tuner.commands.tune")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "defaults: [config, _self_]"),
+        ("defaults: [config, _self_]\ndraft:\n  name:\xa0none", r"name:\xa0none"),
+    ],
+)
+def test_a_config_file_without_defaults_or_with_a_pasted_space_names_the_cause(text, message, servetune):
+    Path("mine.yaml").write_text(text, encoding="utf-8")
+    servetune("measure", "--config-dir", ".", "--config-name", "mine", "home=h").assert_refused(message)

@@ -46,6 +46,7 @@ def simulated_study(seed, search, noise, drift, gain):
 
 
 @pytest.mark.parametrize("defaults_for", ["cuda", "cpu"])
+@pytest.mark.thorough
 def test_equal_candidates_rarely_end_in_improved(defaults_for, configs):
     search = configs(device=defaults_for)[0].search
     for drift in DRIFTS:

@@ -140,6 +140,7 @@ def test_tune_writes_no_best_config_when_no_trial_passes(tiny, servetune, result
     assert (Path("o/best.yaml").exists(), Path("o/junit.xml").exists()) == (False, True)
 
 
+@pytest.mark.thorough
 def test_train_draft_saves_heads_that_serve_conversations(servetune, checkpoints, result, device):
     model = f"model.path={checkpoints('qwen3')}"
     budget = ["train.max_prompts=6", "train.max_tokens=12", "train.samples=2", "train.epochs=3"]

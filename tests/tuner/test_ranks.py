@@ -85,7 +85,9 @@ def tokens_and_accepted(run):
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(v.split(".")[-1] for v in value[:7]),
 )
-@pytest.mark.thorough("nvfp4", "random_weights", "qwen3_moe", "text--tp=2,ep=1,attention_dp=False")
+@pytest.mark.thorough(
+    "nvfp4", "random_weights", "qwen3_moe", "text--tp=2", "disaggregated,tp=1", "disaggregated,tp=2"
+)
 def test_ranks_give_the_single_ranks_tokens_and_acceptance(name, shared, ranks, tiny, served, checkpoints):
     if (key := (name, *shared)) not in _single:
         _single[key] = served(*tiny(name), *shared)
@@ -104,6 +106,7 @@ def test_ranks_give_the_single_ranks_tokens_and_acceptance(name, shared, ranks, 
         )
 
 
+@pytest.mark.thorough
 def test_tune_and_bench_engine_run_on_ranks(tiny, servetune, result, checkpoints):
     search = [
         "search.trials=2",
@@ -171,6 +174,21 @@ def test_a_rank_that_dies_ends_the_run_and_leaves_no_process(ranks, count, victi
     )
     _, alive = psutil.wait_procs(workers, timeout=10)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.thorough
+def test_a_death_that_no_collective_reports_is_found_and_the_ranks_are_replaced(tiny, configs):
+    """Under NCCL every death is of this kind."""
+    (config,) = configs(*tiny("llama"), *layout(2))
+    with closing(Worker(config.kernel_cache)) as worker:
+        backend = BuiltinBackend(worker, config.worker.timeout_s)
+        backend.claim_device("cpu")
+        backend.load(config)
+        leader, follower = listening_workers()
+        follower.kill()
+        assert psutil.wait_procs([leader], timeout=60)[1] == []
+        assert backend.measure(Trial(config), lambda _: None).reason == "the rank 1 of 2 died"
+        assert len(backend.measure(Trial(config), lambda _: None).requests) == 5
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,7 @@ def test_a_changed_space_or_device_is_refused_with_the_difference(modelled):
     assert len(list(HOME.glob("runs/*"))) == 1
 
 
+@pytest.mark.thorough("postgres")
 def test_a_study_runs_in_one_process_at_a_time(storage, modelled):
     modelled.set(faults={"measure": "hang"})
     arguments = ["search.study=mine", f"search.storage={storage or 'null'}"]
@@ -189,6 +190,7 @@ def test_a_study_runs_in_one_process_at_a_time(storage, modelled):
         command.kill()
 
 
+@pytest.mark.thorough
 def test_each_job_of_a_sweep_is_a_study_of_its_own(modelled, result):
     arguments = ["-m", "seed=1,2", *QUICK, "search.trials=2", "search.study=mine", "out=sweep"]
     modelled("tune", *arguments)
@@ -200,6 +202,7 @@ def test_each_job_of_a_sweep_is_a_study_of_its_own(modelled, result):
     assert modelled.entries() == calls
 
 
+@pytest.mark.thorough
 def test_a_job_waits_until_its_gpu_is_free(modelled):
     modelled.set(device="Modelled GPU", gpu_id="shared", faults={"measure": "hang"})
     holder = forked.start("measure", *modelled.arguments)

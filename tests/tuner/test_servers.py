@@ -231,6 +231,7 @@ def test_counters_that_reset_or_count_others_cost_a_retry_or_a_block(trouble, as
     assert result("one")["gates"][0]["value"] is None
 
 
+@pytest.mark.thorough
 def test_blocks_are_paired_with_a_reference_that_counts_by_request(ask, engine, result):
     ask("measure", *engine(by_request=True).at, out="reference")
     ask("measure", *engine().at, "gates.reference=reference")
@@ -312,6 +313,7 @@ def test_compare_starts_a_server_for_each_run_and_refuses_what_the_engine_cannot
     assert_all_ended(4)
 
 
+@pytest.mark.thorough
 def test_of_two_running_servers_the_one_that_fails_requests_is_never_the_choice(ask, engine):
     slow, hasty = engine(drafts=0, step_s=0.004), engine(drafts=0, step_s=0, faults={"3": "refuse"})
     refused = ask("compare", *slow.at, "compare.key=engine.max_batch", "compare.values=[8,16]", code=2)
@@ -368,6 +370,7 @@ def test_our_runtime_makes_the_shortlist_and_the_engine_decides(
     assert servetune("export", "export.from=run", "export.target=vllm").code == 0
 
 
+@pytest.mark.thorough
 def test_an_engine_that_accepts_fewer_drafts_than_our_runtime_is_infeasible(
     servetune, checkpoints, heads, result
 ):
@@ -392,6 +395,7 @@ def test_an_engine_that_accepts_fewer_drafts_than_our_runtime_is_infeasible(
     assert_all_ended(1)
 
 
+@pytest.mark.thorough
 def test_a_second_turn_holds_the_first_answer_even_from_a_server_that_sends_only_text(
     servetune, engine, checkpoints
 ):

@@ -15,6 +15,7 @@ HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, VERSIONS)
 QWEN_QKV = [Shape(1, 6144, 4096)]
 
 
+@pytest.mark.thorough
 def test_every_shipped_tile_is_one_that_the_search_offers():
     (table,) = shipped_tables()
     assert all(entry.tile in legal_tiles(entry.shape, "bf16", H100) for entry in table.entries)

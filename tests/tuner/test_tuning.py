@@ -113,6 +113,7 @@ def test_a_clear_loser_is_pruned(modelled, result, mlflow_runs):
 @pytest.mark.parametrize(
     ("fault", "reason"), [("abort", "Aborted"), ("hang", "no progress"), ("raise", "ZeroDiv")]
 )
+@pytest.mark.thorough("hang", "raise")
 def test_a_fault_costs_one_trial_and_its_reason_is_recorded(fault, reason, modelled, result, mlflow_runs):
     modelled.set(faults={"chunk 512": fault})
     modelled("tune", "search.trials=6", "worker.timeout_s=2", *QUICK, "out=run")
@@ -167,6 +168,7 @@ def test_experts_are_tuned_stored_and_served_beside_linear_layers(modelled, resu
     assert {found["shape"]["experts"] for found in result("tuned")["tiles"]} == {0, 32}
 
 
+@pytest.mark.thorough
 def test_winners_that_slow_a_whole_step_are_not_kept(modelled, result):
     modelled.set(device="Modelled GPU", tuned_tiles_slow_a_step=True)
     assert "the given tiles stay" in modelled("tune", *MXFP8, "out=run").stderr
@@ -188,6 +190,7 @@ def test_under_other_versions_a_winner_is_only_a_starting_point(change, modelled
     assert result("near")["tiles"][0]["tile"] == old["tile"]
 
 
+@pytest.mark.thorough
 def test_a_table_from_elsewhere_is_checked_once_and_keeps_its_label(modelled, result):
     modelled.set(device="Other GPU")
     modelled(
