@@ -44,7 +44,7 @@ def expected_tokens(path):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.thorough("False", "eager", "minimax_m3_vl-c")
+@pytest.mark.thorough("False", "eager", "minimax_m3_vl-")
 def test_tiny_checkpoints(architecture, regime, overlap, checkpoints, device):
     path = checkpoints(architecture)
     settings, took_place = REGIMES[regime]

@@ -56,6 +56,7 @@ def test_bench_gemm_times_every_contender(servetune, checkpoints, result, device
     }
 
 
+@pytest.mark.thorough
 def test_bench_engine_reports_each_quantization(servetune, checkpoints, result, mlflow_runs, device):
     outcome = servetune(
         "bench", "engine", f"model.path={checkpoints('llama')}", *SMALL_ENGINE_BENCH, "out=run"

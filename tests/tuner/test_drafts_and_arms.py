@@ -33,6 +33,7 @@ def tiny(servetune, checkpoints, heads):
     ]
 
 
+@pytest.mark.thorough
 def test_every_arm_kv_path_head_and_graph_size_gives_the_same_counts(tiny, configs, heads, device):
     (config,) = configs(*tiny, "context.page_size=8", "context.max_batch=2", "context.prefill_chunk=20")
     config = config.changed({"device": device.type})

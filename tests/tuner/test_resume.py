@@ -100,7 +100,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlfl
     wait_until(lambda: not any(is_alive(pid) for pid, *_ in modelled.entries()))
 
 
-@pytest.mark.thorough("postgres")
+@pytest.mark.thorough
 def test_eight_processes_start_on_one_empty_home_and_all_finish(storage, modelled, mlflow_runs, result):
     arguments = [
         "tune",
@@ -118,7 +118,7 @@ def test_eight_processes_start_on_one_empty_home_and_all_finish(storage, modelle
 
 
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.thorough("15")
+@pytest.mark.thorough
 def test_an_interrupt_keeps_the_best_so_far_and_the_same_command_goes_on(
     interrupt, modelled, result, mlflow_runs
 ):

@@ -347,6 +347,7 @@ def test_on_a_running_server_diagnose_and_tune_vary_the_clients(ask, engine, res
     assert {point["concurrency"] for point in result("front")["pareto"]} <= {4, 8}
 
 
+@pytest.mark.thorough
 def test_our_runtime_makes_the_shortlist_and_the_engine_decides(
     ask, modelled, result, mlflow_runs, servetune
 ):

@@ -128,6 +128,7 @@ class Gateway(BaseHTTPRequestHandler):
 
 @pytest.mark.services
 @pytest.mark.parametrize(("counted", "sender"), [("runs/create", "sync"), ("log-batch", "measure")])
+@pytest.mark.thorough("log-batch")
 def test_what_an_outage_held_back_is_sent_later_and_only_once(counted, sender, modelled, mlflow_runs):
     with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
         threading.Thread(target=gateway.serve_forever, daemon=True).start()

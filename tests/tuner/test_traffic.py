@@ -243,6 +243,7 @@ def test_a_chat_goes_through_the_models_template(configs, checkpoints):
     assert (conversation.opening.prompt, conversation.opening.max_tokens) == (expected, 7)
 
 
+@pytest.mark.thorough
 def test_a_trace_is_served_at_its_times_and_lengths_and_its_best_config_replays_it(
     servetune, checkpoints, result
 ):
