@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from servetune.kernels import grouped_rules
 from servetune.kernels.gemm_tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Design, Gpu, Shape, Tile
@@ -25,6 +26,7 @@ def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
     return [tile for tile in tiles if not objection(tile, shape, activations, gpu)]
 
 
+@cache
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     """A rule that needs no measurement."""
     shape = shape.bucket()

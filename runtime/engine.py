@@ -8,14 +8,12 @@ from itertools import accumulate
 
 import torch
 
-from servetune.kernels.gemm_rules import default_tile
-from servetune.kernels.launch import describe_gpu
 from servetune.kernels.precompile import precompile
 from servetune.runtime.batch import SlotTable, upload
 from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.graphs import DecodeGraphs
 from servetune.runtime.kv import KVCache
-from servetune.runtime.linear import GemmRoutes, TritonGemm
+from servetune.runtime.linear import GemmRoutes, tile_on_gpu
 from servetune.runtime.models.base import Model
 from servetune.runtime.prefill_graphs import PrefillGraphs
 from servetune.runtime.request import EAGER, Request
@@ -181,16 +179,12 @@ class Engine:
         most = settings.prefill_chunk + settings.max_batch * per_row
         token_counts = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
         in_graphs = [size * per_row for size in settings.graph_sizes]
+        tiled = model.gemms() if model.dtype == torch.bfloat16 else ()
         tiles = {
-            (
-                shape,
-                gemm.tile(shape)
-                if isinstance(gemm, TritonGemm)
-                else default_tile(shape, describe_gpu(self.device)),
-            )
+            (shape, tile)
             for gemm, rows in ((self.gemms.in_graphs, in_graphs), (self.gemms.eager, token_counts))
-            for shape in {weights.at(m).bucket() for m in rows for weights in model.gemms()}
-            if model.dtype == torch.bfloat16 and (shape.experts or isinstance(gemm, TritonGemm))
+            for shape in {weights.at(m).bucket() for m in rows for weights in tiled}
+            if (tile := tile_on_gpu(gemm, shape, self.device))
         }
         precompile(tiles, self.device)
         for count in token_counts:

@@ -61,15 +61,21 @@ class TritonGemm:
 Gemm = NativeGemm | TritonGemm
 
 
+def tile_on_gpu(gemm: Gemm, shape: Shape, device: torch.device) -> Tile | None:
+    """None for the vendor's GEMM. That would need every expert widened, so experts get our default tile."""
+    if isinstance(gemm, TritonGemm):
+        return gemm.tile(shape)
+    return default_tile(shape, describe_gpu(device)) if shape.experts else None
+
+
 def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, shape: Shape) -> torch.Tensor:
-    """The vendor's GEMM would need every expert widened. So on a GPU, native is our kernel's default tile."""
     x = round_trip(x) if gemm.activations == shape.weights == "mxfp8" else x
     if not x.is_cuda:
         return grouped_reference(x, weight, groups)
     if isinstance(gemm, TritonGemm):
         return grouped_triton(x, weight, groups, gemm.launching(shape))
-    tile = default_tile(shape, describe_gpu(x.device)) if x.dtype == torch.bfloat16 else FLOAT32_TILE
-    return grouped_triton(x, weight, groups, tile)
+    tile = tile_on_gpu(gemm, shape, x.device) if x.dtype == torch.bfloat16 else None
+    return grouped_triton(x, weight, groups, tile or FLOAT32_TILE)
 
 
 @dataclass(frozen=True)
