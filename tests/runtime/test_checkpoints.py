@@ -35,6 +35,11 @@ def folder(checkpoints, tmp_path):
             {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}},
             "quantised as 'nvfp4_awq'",
         ),
+        ({"quantization_config": "mxfp8"}, "quantisation settings of .* are not valid"),
+        (
+            {"quantization_config": {"quantized_layers": ["lm_head"]}},
+            "quantisation settings of .* are not valid",
+        ),
         ({"hidden_size": "wide"}, "config.json that is not valid"),
         (
             {"intermediate_size": 64},
