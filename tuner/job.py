@@ -183,6 +183,7 @@ class Job(Generic[AnyBackend]):
             "config": self.config.plain(),
             "environment": self.labels,
             "stored_as": self.loaded.stored_as,
+            "model_type": self.loaded.model_type,
             "gates": [],
             "metrics": metrics,
             **sections,

@@ -61,7 +61,10 @@ def parse_vllm(file):
 
 
 def parse_sglang(file):
+    from sglang.srt.model_executor import cuda_graph_config
     from sglang.srt.server_args import prepare_server_args
+
+    cuda_graph_config.default_prefill_backend = lambda: cuda_graph_config.Backend.BREAKABLE  # as on CUDA
 
     arguments = prepare_server_args(["--config", file, "--device", "cuda"])
     arguments.resolve_once()

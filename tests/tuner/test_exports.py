@@ -38,7 +38,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 def exported(configs):
     """Each role's settings, and the caveats."""
 
-    def export(name, *overrides, version=None, taps=None, stored_as="none"):
+    def export(name, *overrides, version=None, taps=None, stored_as="none", model_type="llama"):
         (config,), exporter = (
             configs(
                 "draft=none" if "draft.path=org/head" not in overrides else "seed=0",
@@ -47,7 +47,9 @@ def exported(configs):
             ),
             EXPORTERS[name],
         )
-        deployment = Deployment(config, config.draft.path and Head(config.draft.path, taps), stored_as)
+        deployment = Deployment(
+            config, config.draft.path and Head(config.draft.path, taps), stored_as, model_type
+        )
         found = export_for(exporter, deployment, Version(version) if version else exporter.newest)
         return {program.role: program.settings for program in found.programs}, " ".join(found.caveats)
 
@@ -100,6 +102,35 @@ def test_trtllm_gets_a_file_for_each_role_and_for_the_router(exported):
     assert roles["router"]["context_servers"] == {"num_instances": 1, "urls": ["127.0.0.1:8001"]}
     older = exported("trtllm", *TUNED, version="1.2.1")[0]["aggregated"]["speculative_config"]
     assert older == {"decoding_type": "Eagle", "speculative_model_dir": "org/head", "max_draft_len": 4}
+
+
+def test_minimax_m3_gets_its_sparse_block_as_the_page_and_trtllm_its_sparse_backend(exported):
+    (vllm, caveats), (sglang, _), (trtllm, said) = (
+        exported(name, *TUNED, *SPREAD, "kv.pages=800", model_type="minimax_m3_vl")
+        for name in ("vllm", "sglang", "trtllm")
+    )
+    for role in ("context", "generation"):
+        blocks = trtllm[role]["kv_cache_config"]["tokens_per_block"]
+        assert (vllm[role]["block-size"], sglang[role]["page-size"], blocks) == (128, 128, 128)
+        assert trtllm[role]["sparse_attention_config"]["algorithm"] == "minimax_m3"
+        assert "trust_remote_code" not in trtllm[role]
+    assert vllm["generation"]["num-gpu-blocks-override"] == 101
+    assert trtllm["generation"]["sparse_attention_config"]["implementation"] == "msa"
+    assert "A page of 16 tokens" in caveats
+    assert "trust_remote_code" in said
+    assert "sparse_attention_config" not in exported("trtllm")[0]["aggregated"]
+
+
+def test_a_run_tells_its_export_which_model_it_served(servetune, checkpoints):
+    model = f"model.path={checkpoints('minimax_m3_vl_text')}"
+    assert (
+        servetune(
+            "measure", model, "workload=synthetic", "workload.max_tokens=2", "workload.requests=1", "out=run"
+        ).code
+        == 0
+    )
+    assert servetune("export", "export.from=run", "export.target=vllm", "out=x").code == 0
+    assert yaml.safe_load(Path("x/vllm.yaml").read_text())["block-size"] == 128
 
 
 def assert_published(settings, fields):

@@ -21,6 +21,7 @@ class Loaded:
     prompts_digest: str = ""
     index: int = 0  # among the configs that the backend has loaded
     stored_as: Quantization = "none"
+    model_type: str | None = None  # as in its config.json
     notes: tuple[str, ...] = ()  # on its workload, and on what it cannot do
 
     @property

@@ -47,7 +47,7 @@ class ExternalBackend:
             closing(Worker(config.kernel_cache, "servetune.tuner.worker.text_host"))
         )
         self._workloads: list[list[Conversation]] = []
-        self._stored_as: dict[str, Quantization] = {}
+        self._checkpoints: dict[str, tuple[Quantization, str]] = {}
         self._heads: dict[object, Head | None] = {}
         self._gpus = [] if config.backend.url or wanted_device == "cpu" else visible_gpus()
         if config.backend.url:
@@ -71,8 +71,8 @@ class ExternalBackend:
         self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
 
     def open_model(self, model: ModelConfig) -> Quantization:
-        self._stored_as[model.path] = self._ask("open_model", model)
-        return self._stored_as[model.path]
+        stored_as: Quantization = self._ask("open_model", model)
+        return stored_as
 
     def load(self, config: Config) -> Loaded:
         if config.backend.url:
@@ -80,7 +80,8 @@ class ExternalBackend:
         else:
             check_startable(config)
         self.lock_gpus(config)
-        stored_as = self.open_model(config.model)
+        stored_as, model_type = self.open_model(config.model), self._ask("model_type")
+        self._checkpoints[config.model.path] = stored_as, model_type
         conversations, notes = self._ask("conversations", config)
         self._workloads.append(conversations)
         caveats = [] if config.backend.url else self._export(config).caveats
@@ -88,6 +89,7 @@ class ExternalBackend:
             prompts_digest=prompts_digest(conversations),
             index=len(self._workloads) - 1,
             stored_as=stored_as,
+            model_type=model_type,
             notes=(*notes, _NO_COUNTS if config.backend.name == "openai" else _NO_INSIGHT, *caveats),
         )
 
@@ -150,7 +152,7 @@ class ExternalBackend:
         if (key := (config.model.path, draft.name, draft.path, draft.layer_ids)) not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
             self._heads[key] = servable_head(draft, folder, partial(expand_head, config))
-        return Deployment(config, self._heads[key], self._stored_as[config.model.path])
+        return Deployment(config, self._heads[key], *self._checkpoints[config.model.path])
 
     def _ask(self, method: str, *arguments: object) -> Any:
         try:

@@ -51,7 +51,7 @@ def run(given: Mapping[str, Any]) -> None:
 
     moved = "model.path" in changes and Path(config.model.path).is_dir()
     stored_as = StoredConfig(config.model.path).stored_as if moved else source.result["stored_as"]
-    deployment = Deployment(config, None, stored_as)
+    deployment = Deployment(config, None, stored_as, source.result["model_type"])
     expand = partial(expand_head, config if moved else source.config)
     export = export_for(
         exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version

@@ -11,6 +11,7 @@ from servetune.tuner.config import Config, ParallelConfig
 from servetune.tuner.exports.heads import Head
 
 HOST = "127.0.0.1"
+_MINIMAX_M3_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,17 @@ class Deployment:
     config: Config
     head: Head | None
     stored_as: Quantization
+    model_type: str | None = None
     port: int = 8000
+
+    @property
+    def is_minimax_m3(self) -> bool:
+        return self.model_type in ("minimax_m3_vl", "minimax_m3_vl_text")
+
+    @property
+    def page_size(self) -> int:
+        """Of every role. The engines' sparse attention takes a page for one block."""
+        return _MINIMAX_M3_BLOCK if self.is_minimax_m3 else self.config.kv.page_size
 
     @property
     def roles(self) -> list[Role]:

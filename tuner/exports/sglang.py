@@ -46,9 +46,9 @@ def _export(deployment: Deployment, version: Version) -> Export:
 
 def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
     config, head, ranks = deployment.config, deployment.head, role.ranks
-    page = config.kv.page_size
+    page = deployment.page_size
     if page != role.page_size:
-        caveats.append(f"context.page_size: both roles need pages of one size, and get {page} tokens.")
+        caveats.append(f"A page of {role.page_size} tokens: SGLang's pages hold {page}.")
     if (chunk := -(-role.prefill_chunk // page) * page) != role.prefill_chunk:
         caveats.append(f"A prefill chunk of {role.prefill_chunk} is rounded up to whole pages: {chunk}.")
     replicas = ranks.tp if ranks.attention_dp else 1  # SGLang divides its limits among them

@@ -70,7 +70,7 @@ def exportable(folder: Path, which: str, defaults: Mapping[str, Any]) -> Source:
         if settings := point or result.get("best"):
             config = Knobs.stored(settings).applied_to(config)
         source = Source(folder, result, config, (point or result)["metrics"])
-        _ = source.warnings, source.summary, result["stored_as"]
+        _ = source.warnings, source.summary, result["stored_as"], result["model_type"]
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
         cause = " ".join(repr(error).split())[:200]
         raise BadInput(

@@ -41,7 +41,7 @@ def _export(deployment: Deployment, version: Version) -> Export:
 
 def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
     config, ranks = deployment.config, role.ranks
-    block = max(1 << (config.kv.page_size - 1).bit_length(), 2)
+    block = max(1 << (deployment.page_size - 1).bit_length(), 2)
     if block != role.page_size:
         caveats.append(f"A page of {role.page_size} tokens: TensorRT-LLM's blocks hold {block}.")
     graphs = {"batch_sizes": list(role.graph_sizes), "enable_padding": config.graphs.padding}
@@ -77,11 +77,21 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             # It counts layer outputs.
             **({"eagle3_layers_to_capture": [tap - 1 for tap in head.taps]} if head.taps else {}),
         }
+    if deployment.is_minimax_m3:
+        settings["sparse_attention_config"] = _sparse_attention(bool(head and role.graph_sizes), caveats)
     if role.name != "aggregated":
         settings["cache_transceiver_config"] = {"backend": "DEFAULT"}
     if role.name == "context":
         settings["disable_overlap_scheduler"] = True  # releases before 1.3 need it
     return settings
+
+
+def _sparse_attention(verifies_in_graphs: bool, caveats: list[str]) -> dict[str, str]:
+    caveats.append("MiniMax-M3's checkpoint brings its own code. To run it, add `trust_remote_code: true`.")
+    if not verifies_in_graphs:
+        return {"algorithm": "minimax_m3"}
+    caveats.append("MiniMax-M3 with a head and decode graphs needs the MSA kernels, which run on Blackwell.")
+    return {"algorithm": "minimax_m3", "implementation": "msa"}
 
 
 TRTLLM = Exporter("trtllm", "TensorRT-LLM", "tensorrt_llm", Version("1.2.0"), Version("1.4.0"), _export, ())

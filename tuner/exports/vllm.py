@@ -55,7 +55,7 @@ def _export(deployment: Deployment, version: Version) -> Export:
 def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
     config, head, ranks = deployment.config, deployment.head, role.ranks
     # NIXL needs one block size on both sides, and FlashAttention a multiple of 16.
-    block = config.kv.page_size if config.kv.page_size % 16 == 0 else 16
+    block = deployment.page_size if deployment.page_size % 16 == 0 else 16
     if block != role.page_size:
         caveats.append(f"A page of {role.page_size} tokens: vLLM's blocks hold {block}.")
     if ranks.ep not in (1, ranks.tp):

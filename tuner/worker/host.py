@@ -87,7 +87,11 @@ class Host:
         if any(seats.layout.ep > 1 for seats in config.seats) and not self._source.has_experts:
             notes += ("The model has no experts, so ep has no effect.",)
         return replace(
-            serving.describe(), index=len(self._servings) - 1, stored_as=self._source.stored_as, notes=notes
+            serving.describe(),
+            index=len(self._servings) - 1,
+            stored_as=self._source.stored_as,
+            model_type=self._source.model_type,
+            notes=notes,
         )
 
     def as_rank(self, processes: int, method: str, *arguments: object) -> None:

@@ -14,6 +14,9 @@ class TextHost:
         self._model = ModelText(model.path, model.random_weights)
         return self._model.stored_as
 
+    def model_type(self) -> str:
+        return self._model.model_type
+
     def conversations(self, config: Config) -> tuple[list[Conversation], tuple[str, ...]]:
         return build_conversations(config.workload, self._model, config.seed), workload_notes(config)
 
