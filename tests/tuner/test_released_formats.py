@@ -1,0 +1,59 @@
+"""What a release stored must open in every later one. Never rewrite an archive: add one for a new format.
+
+Each holds what the fixture's commands left on the modelled worker, without the reports and MLflow's files.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from servetune.tuner.reference import Reference
+from servetune.tuner.tile_table import TileTable
+
+ARCHIVES = sorted((Path(__file__).parents[1] / "data/released").glob("*.zip"))
+STUDY = [
+    *("model.quantization=nvfp4", "search.study=kept", "search.tile_trials=4", "search.trials=4"),
+    *("search.finalists=1", "search.confirm_repeats=2"),
+]
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+def released(request, modelled):
+    """From `tune STUDY out=tuned` and `measure -m seed=0,1 out=sweep`."""
+    shutil.unpack_archive(request.param)
+    modelled.set(device="Modelled GPU")
+    return modelled
+
+
+def test_a_study_resumes_with_all_that_it_measured(released, result):
+    released("tune", *STUDY, "out=again")
+    before, after = result("tuned"), result("again")
+    assert (after["study"]["resumed"], released.entries()) == (True, [])
+    for section in ("trials", "tiles", "confirmation", "verdict", "best"):
+        assert after[section] == before[section]
+
+
+def test_a_best_config_runs_with_its_tiles(released, servetune, result):
+    outcome = servetune("measure", "--config-dir", "tuned", "--config-name", "best", "out=again")
+    assert outcome.code == 0, outcome.stderr
+    assert result("again")["config"]["graphs"] == result("tuned")["best"]["graphs"]
+    speeds = [result(run)["metrics"]["output_tok_s"] for run in ("again", "tuned")]
+    assert speeds[0] == pytest.approx(speeds[1], rel=0.005)
+
+
+def test_results_give_reports_and_exports(released, servetune, result):
+    for run in ("tuned", "sweep"):
+        assert servetune("report", f"report.from={run}").code == 0
+        assert "Modelled GPU" in Path(run, "report.html").read_text()
+    assert servetune("export", "export.from=tuned", "export.target=trtllm", "out=x").code == 0
+    graphs = yaml.safe_load(Path("x/trtllm.yaml").read_text())["cuda_graph_config"]
+    assert graphs["batch_sizes"] == result("tuned")["best"]["graphs"]["batch_sizes"]
+
+
+def test_a_reference_and_a_tile_table_open_whole(released, result):
+    reference, table = Reference.read(Path("sweep/0")), TileTable.read(Path("tuned/tiles.json"))
+    assert [len(request.output) for request in reference.requests] == [128] * 24
+    assert len(table.entries) == sum(row["kept"] for row in result("tuned")["tiles"]) > 0
+    assert {entry.shape.weights for entry in table.entries} == {"mxfp8", "nvfp4"}
