@@ -1,9 +1,7 @@
 """Checks and times MXFP8 GEMM tiles on random operands."""
 
-import hashlib
 import math
 from functools import cache
-from pathlib import Path
 
 import torch
 from triton.errors import TritonError
@@ -21,22 +19,6 @@ TOLERANCE = 4e-3
 
 class WrongResult(Exception):
     pass
-
-
-def source_digest() -> str:
-    """Changes with the code that a tile's time depends on."""
-    folder = Path(__file__).parent
-    names = (
-        "gemm.py",
-        "gemm_designs.py",
-        "grouped.py",
-        "grouped_kernel.py",
-        "launch.py",
-        "mxfp8.py",
-        "nvfp4.py",
-    )
-    files = [*(folder / name for name in names), *sorted(folder.glob("hopper/*.py"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 def random_matrix(rows: int, k: int, device: torch.device) -> torch.Tensor:

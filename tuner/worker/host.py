@@ -15,8 +15,9 @@ import servetune
 from servetune.kernels.gemm_replay import GemmReplay
 from servetune.kernels.gemm_rules import default_tile
 from servetune.kernels.gemm_tiles import Activations, Quantization, Shape, Tile
-from servetune.kernels.gemm_trial import GemmTrial, WrongResult, source_digest
+from servetune.kernels.gemm_trial import GemmTrial, WrongResult
 from servetune.kernels.grouped_trial import GroupedTrial, held_weights
+from servetune.kernels.identity import kernel_identities
 from servetune.kernels.launch import describe_gpu
 from servetune.kernels.precompile import precompile
 from servetune.kernels.timing import copy_bytes_per_ms
@@ -60,7 +61,7 @@ class Host:
             raise BadInput(f"device: {gpu.name} is older than compute capability 8.0. Use device=cpu.")
         versions = {"servetune": servetune.__version__, "python": platform.python_version()}
         versions |= {"torch": str(torch.__version__)} | {n: version(n) for n in ("triton", "transformers")}
-        versions["gemm_kernel"] = source_digest()
+        versions |= kernel_identities()
         name = gpu.name if gpu else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
         self._environment = Environment("builtin", "cuda" if gpu else "cpu", name, gpu, versions)
         return self._environment
