@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import torch
 
-from servetune.kernels.precompile import precompile
+from servetune.kernels.gemm.precompile import precompile
 from servetune.runtime.batch import SlotTable, upload
 from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.graphs import DecodeGraphs

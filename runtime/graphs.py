@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from servetune.kernels.timing import capture
+from servetune.kernels.launch.timing import capture
 from servetune.runtime.batch import upload
 from servetune.runtime.linear import Gemm
 from servetune.runtime.step import StepProgram, StepResult

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import torch
 
-from servetune.kernels.attention import PagedRows
+from servetune.kernels.attention.paged import PagedRows
 from servetune.runtime.batch import Batch
 from servetune.runtime.kv_geometry import DRAFT, KVGeometry
 from servetune.runtime.layout import Shard

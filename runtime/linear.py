@@ -6,17 +6,17 @@ from typing import Literal
 
 import torch
 
-from servetune.kernels.gemm import gemm_dense, gemm_native, gemm_triton
-from servetune.kernels.gemm_rules import default_tile
-from servetune.kernels.gemm_tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
-from servetune.kernels.gemm_trial import default_tiles_fault
-from servetune.kernels.grouped import grouped_reference, grouped_triton, nvfp4_native
-from servetune.kernels.grouped_rules import FLOAT32_TILE
-from servetune.kernels.launch import describe_gpu
-from servetune.kernels.matrix import Matrix, format_of, widened
-from servetune.kernels.mxfp8 import Mxfp8, round_trip
-from servetune.kernels.nvfp4 import Nvfp4
-from servetune.kernels.routing import Groups
+from servetune.kernels.bench.gemm_trial import default_tiles_fault
+from servetune.kernels.formats.matrix import Matrix, format_of, widened
+from servetune.kernels.formats.mxfp8 import Mxfp8, round_trip
+from servetune.kernels.formats.nvfp4 import Nvfp4
+from servetune.kernels.fused.routing import Groups
+from servetune.kernels.gemm.dense import gemm_dense, gemm_native, gemm_triton
+from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
+from servetune.kernels.gemm.grouped_rules import FLOAT32_TILE
+from servetune.kernels.gemm.rules import default_tile
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
+from servetune.kernels.launch.chaining import describe_gpu
 from servetune.runtime.layout import Cut
 from servetune.runtime.ranks import Ranks
 

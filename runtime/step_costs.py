@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
-from servetune.kernels.timing import device_ms
+from servetune.kernels.launch.timing import device_ms
 from servetune.runtime.engine import Engine
 from servetune.runtime.pages import PageAllocator
 from servetune.runtime.request import Request

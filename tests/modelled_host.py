@@ -11,8 +11,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from servetune.kernels.gemm_rules import objection
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.rules import objection
+from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner.backends.base import GroupedSpeed, Loaded, Replay
 from servetune.tuner.spaces.serving import Knobs
 from servetune.tuner.trial import (

@@ -16,7 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from servetune.kernels import mxfp8
+from servetune.kernels.formats import mxfp8
 from servetune.runtime.engine import Engine, EngineSettings
 from servetune.runtime.kv import KVCache, KVLayout
 from servetune.runtime.linear import route_gemms

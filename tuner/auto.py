@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_args
 
-from servetune.kernels.gemm_tiles import Quantization
+from servetune.kernels.gemm.tiles import Quantization
 from servetune.runtime.errors import BadInput
 from servetune.tuner.combinations import check_combinations
 from servetune.tuner.config import (

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter
 
 from servetune.dashboards.report import report_files
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner import run_folder
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.pool import AnyBackend, Pool

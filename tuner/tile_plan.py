@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.job import Job, succeeded
 from servetune.tuner.job_start import CPU_LABEL

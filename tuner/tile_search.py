@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
 
-from servetune.kernels.gemm_rules import legal_tiles
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.rules import legal_tiles
+from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.console import progress_bar, say
 from servetune.tuner.job import Job

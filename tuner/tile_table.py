@@ -9,15 +9,15 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from servetune.kernels.gemm_rules import objection
-from servetune.kernels.gemm_tiles import Activations, Shape, Tile
+from servetune.kernels.gemm.rules import objection
+from servetune.kernels.gemm.tiles import Activations, Shape, Tile
 from servetune.runtime.errors import BadInput
 from servetune.tuner.config import Frozen, GemmConfig
 from servetune.tuner.trial import Environment, Tiles
 from servetune.tuner.user_files import read_text
 from servetune.tuner.validation import first_problem
 
-SHIPPED_FOLDER = files("servetune.tuner").joinpath("data", "tiles")
+SHIPPED_FOLDER = files("servetune.kernels.gemm").joinpath("shipped_tiles")
 
 
 class Origin(Frozen):

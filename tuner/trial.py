@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.runtime.request import Round
 from servetune.tuner.config import Config, GoodputConfig
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from servetune.kernels.norm import add_rms_norm
+from servetune.kernels.fused.norm import add_rms_norm
 from servetune.runtime.batch import Batch
 from servetune.runtime.drafts.base import Verified
 from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_head_config, save_full

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from servetune.kernels.attention import PagedRows, paged_attention
-from servetune.kernels.rope import HeadNorms, TokenPlaces, rope_and_store
-from servetune.kernels.sparse_attention import Index, Sparsity, Tokens, sparse_attention
+from servetune.kernels.attention.paged import PagedRows, paged_attention
+from servetune.kernels.attention.sparse import Index, Sparsity, Tokens, sparse_attention
+from servetune.kernels.fused.rope import HeadNorms, TokenPlaces, rope_and_store
 from servetune.runtime.batch import Batch
 from servetune.runtime.kv import KVCache
 from servetune.runtime.kv_geometry import INDEX

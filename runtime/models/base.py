@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.batch import Batch
 from servetune.runtime.kv import KVCache
 from servetune.runtime.kv_geometry import KVGeometry

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from safetensors import SafetensorError, safe_open
 
-from servetune.kernels import matrix, mxfp8, nvfp4
-from servetune.kernels.gemm_tiles import Format
-from servetune.kernels.matrix import Matrix
-from servetune.kernels.mxfp8 import Mxfp8
-from servetune.kernels.nvfp4 import Nvfp4
+from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.formats.matrix import Matrix
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.formats.nvfp4 import Nvfp4
+from servetune.kernels.gemm.tiles import Format
 from servetune.runtime.errors import BadInput
 from servetune.runtime.layout import Cut
 from servetune.runtime.models.files import ModelFiles

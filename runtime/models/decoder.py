@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from servetune.kernels.gemm_tiles import Shape
-from servetune.kernels.norm import add_rms_norm
+from servetune.kernels.fused.norm import add_rms_norm
+from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.batch import Batch
 from servetune.runtime.kv import KVCache
 from servetune.runtime.kv_geometry import TARGET, KVGeometry

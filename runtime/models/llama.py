@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from servetune.kernels.rope import HeadNorms
-from servetune.kernels.routing import Router
+from servetune.kernels.fused.rope import HeadNorms
+from servetune.kernels.fused.routing import Router
 from servetune.runtime.models.attention import Attention, head_dim, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer
 from servetune.runtime.models.mlp import Experts, Mlp, load_experts, load_mlp

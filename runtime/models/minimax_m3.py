@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from servetune.kernels.activation import Clamp
-from servetune.kernels.rope import HeadNorms
-from servetune.kernels.routing import Router
-from servetune.kernels.sparse_attention import Sparsity
+from servetune.kernels.attention.sparse import Sparsity
+from servetune.kernels.fused.activation import Clamp
+from servetune.kernels.fused.rope import HeadNorms
+from servetune.kernels.fused.routing import Router
 from servetune.runtime.kv_geometry import INDEX, KVGeometry
 from servetune.runtime.models.attention import Attention, Indexer, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer

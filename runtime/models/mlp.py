@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from servetune.kernels.activation import Clamp, silu_and_mul
-from servetune.kernels.gemm_tiles import Shape
-from servetune.kernels.matrix import Matrix, format_of
-from servetune.kernels.routing import Router, combine, group, route
+from servetune.kernels.formats.matrix import Matrix, format_of
+from servetune.kernels.fused.activation import Clamp, silu_and_mul
+from servetune.kernels.fused.routing import Router, combine, group, route
+from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.layout import Cut
 from servetune.runtime.linear import Gemm, Linear, expert_gemm
 from servetune.runtime.models.attention import Step

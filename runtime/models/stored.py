@@ -4,7 +4,7 @@ import json
 from importlib.resources import files as package_files
 from typing import Any
 
-from servetune.kernels.gemm_tiles import Quantization
+from servetune.kernels.gemm.tiles import Quantization
 from servetune.runtime.errors import BadInput
 from servetune.runtime.models.files import ModelFiles
 

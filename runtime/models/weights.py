@@ -9,9 +9,9 @@ from itertools import groupby
 
 import torch
 
-from servetune.kernels import matrix, mxfp8, nvfp4
-from servetune.kernels.gemm_tiles import Format
-from servetune.kernels.matrix import Matrix
+from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.formats.matrix import Matrix
+from servetune.kernels.gemm.tiles import Format
 from servetune.runtime.errors import BadInput
 from servetune.runtime.layout import Cut, Indivisible
 from servetune.runtime.linear import Embedding, Linear, joined_logits

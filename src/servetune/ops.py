@@ -13,10 +13,10 @@ from typing import Any, Self, cast, get_args
 import torch
 from torch import nn
 
-from servetune.kernels import mxfp8
-from servetune.kernels.gemm_rules import objection
-from servetune.kernels.gemm_tiles import Activations, Shape
-from servetune.kernels.launch import arrival_counters, describe_gpu
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.gemm.rules import objection
+from servetune.kernels.gemm.tiles import Activations, Shape
+from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
 from servetune.runtime.errors import BadInput
 from servetune.runtime.linear import Gemm, NativeGemm, TritonGemm, triton_obstacle
 from servetune.tuner.tile_table import TileTable, shipped_tables

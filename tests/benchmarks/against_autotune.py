@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import torch
 import triton
 
-from servetune.kernels import mxfp8
-from servetune.kernels.gemm import gemm_triton
-from servetune.kernels.gemm_rules import legal_tiles
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.gemm_trial import GemmTrial, random_matrix
-from servetune.kernels.launch import describe_gpu
+from servetune.kernels.bench.gemm_trial import GemmTrial, random_matrix
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.gemm.dense import gemm_triton
+from servetune.kernels.gemm.rules import legal_tiles
+from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.launch.chaining import describe_gpu
 
 DEVICE = torch.device("cuda", 0)
 

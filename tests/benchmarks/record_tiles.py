@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import triton
 
-from servetune.kernels.gemm_rules import legal_tiles
-from servetune.kernels.gemm_tiles import Shape
-from servetune.kernels.gemm_trial import GemmTrial
-from servetune.kernels.launch import describe_gpu
-from servetune.kernels.precompile import precompile
+from servetune.kernels.bench.gemm_trial import GemmTrial
+from servetune.kernels.gemm.precompile import precompile
+from servetune.kernels.gemm.rules import legal_tiles
+from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.launch.chaining import describe_gpu
 
 # The search is designed on the first group. The second is only ever scored.
 GROUPS = {

@@ -10,10 +10,10 @@ from functools import partial
 
 import torch
 
-from servetune.kernels.attention import PagedRows, paged_attention
-from servetune.kernels.rope import HeadNorms, TokenPlaces, rope_and_store
-from servetune.kernels.sparse_attention import Index, Sparsity, Tokens, sparse_attention
-from servetune.kernels.timing import capture, device_ms
+from servetune.kernels.attention.paged import PagedRows, paged_attention
+from servetune.kernels.attention.sparse import Index, Sparsity, Tokens, sparse_attention
+from servetune.kernels.fused.rope import HeadNorms, TokenPlaces, rope_and_store
+from servetune.kernels.launch.timing import capture, device_ms
 
 HIDDEN, HEADS, KV_HEADS, DIM, PAGE = 6144, 64, 4, 128, 16
 LAYERS = 4  # each with memory of its own, so that none finds its keys in L2

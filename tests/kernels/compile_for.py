@@ -11,11 +11,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from servetune.kernels import activation, attention, gemm, grouped, matrix, mxfp8, norm, nvfp4, rope, routing
-from servetune.kernels import sparse_attention as sparse
-from servetune.kernels.gemm_rules import default_tile, legal_tiles, shared_bytes
-from servetune.kernels.gemm_tiles import HOPPER_DESIGNS, Shape
-from servetune.kernels.hopper import gemm as hopper_gemm
+from servetune.kernels.attention import paged as attention
+from servetune.kernels.attention import sparse
+from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.fused import activation, norm, rope, routing
+from servetune.kernels.gemm import dense as gemm
+from servetune.kernels.gemm import grouped
+from servetune.kernels.gemm.hopper import gemm as hopper_gemm
+from servetune.kernels.gemm.rules import default_tile, legal_tiles, shared_bytes
+from servetune.kernels.gemm.tiles import HOPPER_DESIGNS, Shape
 from some_gpus import GPUS
 
 GPU = GPUS[sys.argv[1]]

@@ -4,18 +4,19 @@ from functools import partial
 import pytest
 import torch
 
-from servetune.kernels import launch, mxfp8
-from servetune.kernels.gemm import gemm_native, gemm_reference, gemm_triton
-from servetune.kernels.gemm_rules import default_tile, legal_tiles, objection
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.gemm_trial import (
+from servetune.kernels.bench.gemm_trial import (
     GemmTrial,
     WrongResult,
     checked_error,
     default_tiles_fault,
     random_matrix,
 )
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.gemm.dense import gemm_native, gemm_reference, gemm_triton
+from servetune.kernels.gemm.rules import default_tile, legal_tiles, objection
+from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.launch import chaining as launch
 from some_gpus import GPUS, H100
 
 MODES = [("bf16", "widen"), ("bf16", "skinny"), ("mxfp8", "widen"), ("mxfp8", "diagonal")]
@@ -139,7 +140,9 @@ def test_the_gpu_the_shape_and_the_mode_limit_the_designs(name, k, plain, with_m
 def test_the_check_of_a_new_gpu_names_a_wrong_result(monkeypatch, device, dtype):
     check_afresh = partial(default_tiles_fault.__wrapped__, GPUS["A100"], dtype, device)
     assert check_afresh() is None
-    monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02)
+    monkeypatch.setattr(
+        "servetune.kernels.bench.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02
+    )
     assert "failed on A100 with WrongResult" in check_afresh()
 
 
@@ -170,7 +173,9 @@ def test_full_size_shapes_are_right_and_repeatable(n, k, device):
 def test_a_wrong_tile_is_never_timed(monkeypatch, device):
     trial, tile = GemmTrial(Shape(4, 512, 512), "bf16", device), Tile("widen", 8, 64, 1, 1, 4, 3)
     assert trial.microseconds(tile) > 0
-    monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02)
+    monkeypatch.setattr(
+        "servetune.kernels.bench.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02
+    )
     with pytest.raises(WrongResult):
         trial.microseconds(tile)
 
@@ -180,7 +185,7 @@ def test_a_tile_that_goes_wrong_only_in_a_graph_is_never_timed(monkeypatch, devi
     def racy(*arguments):
         return gemm_triton(*arguments) + torch.cuda.is_current_stream_capturing()
 
-    monkeypatch.setattr("servetune.kernels.gemm_trial.gemm_triton", racy)
+    monkeypatch.setattr("servetune.kernels.bench.gemm_trial.gemm_triton", racy)
     with pytest.raises(WrongResult, match="in a graph"):
         GemmTrial(Shape(4, 512, 512), "bf16", device).microseconds(Tile("widen", 8, 64, 1, 1, 4, 3))
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from servetune.kernels import matrix, nvfp4, routing
-from servetune.kernels.gemm_rules import default_tile, legal_tiles, objection
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.gemm_trial import checked_error, random_matrix
-from servetune.kernels.grouped import grouped_reference, grouped_triton, nvfp4_native
-from servetune.kernels.grouped_trial import GroupedTrial, modelled_routing, random_weights
-from servetune.kernels.launch import describe_gpu
-from servetune.kernels.nvfp4 import Nvfp4
+from servetune.kernels.bench.gemm_trial import checked_error, random_matrix
+from servetune.kernels.bench.grouped_trial import GroupedTrial, modelled_routing, random_weights
+from servetune.kernels.formats import matrix, nvfp4
+from servetune.kernels.formats.nvfp4 import Nvfp4
+from servetune.kernels.fused import routing
+from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
+from servetune.kernels.gemm.rules import default_tile, legal_tiles, objection
+from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.launch.chaining import describe_gpu
 from some_gpus import GPUS
 
 FORMATS = ("bf16", "mxfp8", "nvfp4")

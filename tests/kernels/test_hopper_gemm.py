@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from servetune.kernels import mxfp8
-from servetune.kernels.gemm import gemm_reference, gemm_triton
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.gemm_trial import checked_error, random_matrix
-from servetune.kernels.launch import arrival_counters, describe_gpu
-from servetune.kernels.mxfp8 import Mxfp8
-from servetune.kernels.norm import add_rms_norm
-from servetune.kernels.timing import capture
+from servetune.kernels.bench.gemm_trial import checked_error, random_matrix
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.fused.norm import add_rms_norm
+from servetune.kernels.gemm.dense import gemm_reference, gemm_triton
+from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
+from servetune.kernels.launch.timing import capture
 
 pytestmark = pytest.mark.gpu
 

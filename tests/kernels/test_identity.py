@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from servetune.kernels import identity
-from servetune.kernels.identity import kernel_identities
+from servetune.kernels.gemm import identity
+from servetune.kernels.gemm.identity import kernel_identities
 
 BOTH = {"gemm_kernel", "grouped_kernel"}
 
 
 @pytest.fixture
 def sources(tmp_path):
-    return shutil.copytree(Path(identity.__file__).parent, tmp_path / "kernels")
+    return shutil.copytree(Path(identity.__file__).parents[1], tmp_path / "kernels")
 
 
 def edit(sources, old, new):

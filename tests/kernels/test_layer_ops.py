@@ -6,8 +6,10 @@ from itertools import accumulate
 import pytest
 import torch
 
-from servetune.kernels import activation, attention, mxfp8, norm, rope
-from servetune.kernels.attention import AttentionTile
+from servetune.kernels.attention import paged as attention
+from servetune.kernels.attention.paged import AttentionTile
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.fused import activation, norm, rope
 
 ATTENTION_TILES = {
     "decode": AttentionTile(block_q=16, block_kv=32, splits=1, warps=4, stages=2),

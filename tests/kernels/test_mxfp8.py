@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from servetune.kernels import mxfp8
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels.formats import mxfp8
+from servetune.kernels.formats.mxfp8 import Mxfp8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on deliberate overflows
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from servetune import ops
-from servetune.kernels.gemm import gemm_reference
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.mxfp8 import Mxfp8
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.gemm.dense import gemm_reference
+from servetune.kernels.gemm.tiles import Shape, Tile
 
 
 def dtype_on(device):

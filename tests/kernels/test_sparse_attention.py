@@ -5,9 +5,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from servetune.kernels import sparse_attention as sparse
-from servetune.kernels.attention import PagedRows
-from servetune.kernels.launch import describe_gpu
+from servetune.kernels.attention import sparse
+from servetune.kernels.attention.paged import PagedRows
+from servetune.kernels.launch.chaining import describe_gpu
 from some_gpus import H100
 
 

@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from servetune.kernels.gemm_rules import default_tile
-from servetune.kernels.gemm_tiles import Shape, Tile
-from servetune.kernels.timing import capture
+from servetune.kernels.gemm.rules import default_tile
+from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.launch.timing import capture
 from servetune.runtime.layout import Layout
 from servetune.runtime.linear import Linear, NativeGemm, TritonGemm, route_gemms
 from servetune.runtime.models.source import ModelSource

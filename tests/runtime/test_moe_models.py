@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.errors import BadInput
 from servetune.runtime.layout import Layout
 from servetune.runtime.linear import NativeGemm

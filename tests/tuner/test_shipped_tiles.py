@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from servetune.kernels.gemm_rules import legal_tiles
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.rules import legal_tiles
+from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner.commands.bench_gemm import minimax_m3
 from servetune.tuner.tile_table import GivenTiles, TileSource, shipped_tables
 from servetune.tuner.trial import Environment

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from servetune.kernels.gemm_rules import legal_tiles
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.rules import legal_tiles
+from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.tuner.tile_search import TILES_PER_ROUND, TileStudy
 
 RECORDING = json.loads(lzma.decompress((Path(__file__).parents[1] / "data/h100_tiles.json.xz").read_bytes()))

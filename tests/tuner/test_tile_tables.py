@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from servetune.kernels.gemm_tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.runtime.errors import BadInput
 from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
 from servetune.tuner.trial import Environment

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from modelled_host import GEMMS
-from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Shape, Tile
 from servetune.tuner.spaces.graphs import sglang_sizes
 from servetune.tuner.spaces.tiles import shapes_to_tune, share_out
 from servetune.tuner.stores.sqlite import sqlite_url

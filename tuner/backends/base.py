@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from servetune.kernels.gemm_tiles import Quantization, Shape
+from servetune.kernels.gemm.tiles import Quantization, Shape
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.trial import Failure, Measurement, Trial
 

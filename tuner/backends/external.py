@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import servetune
-from servetune.kernels.gemm_tiles import Quantization
+from servetune.kernels.gemm.tiles import Quantization
 from servetune.runtime.errors import BadInput
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import expand_head

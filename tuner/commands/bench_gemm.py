@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from servetune.dashboards.terminal import summary
-from servetune.kernels.gemm_tiles import Shape
+from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.errors import BadInput
 from servetune.tuner.backends.base import Gemms, Loaded, Replay
 from servetune.tuner.backends.builtin import BuiltinBackend

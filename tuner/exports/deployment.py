@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from servetune.kernels.gemm_tiles import Quantization
+from servetune.kernels.gemm.tiles import Quantization
 from servetune.tuner.config import Config, ParallelConfig
 from servetune.tuner.exports.heads import Head
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from servetune.kernels.gemm_rules import shared_bytes
-from servetune.kernels.gemm_tiles import FP8_DESIGNS, HOPPER_DESIGNS, Gpu, Shape, Tile
+from servetune.kernels.gemm.rules import shared_bytes
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Gpu, Shape, Tile
 
 # Chosen on the `design` pairs of tests/data/h100_tiles.json.xz. Times are logarithms throughout.
 _LENGTH_SCALE = 2.0

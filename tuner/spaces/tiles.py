@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Shape, Tile
 
 FEWEST_TRIALS = 4
 

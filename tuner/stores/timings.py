@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 
 from sqlalchemy import ColumnElement, Table, and_, insert, select
 
-from servetune.kernels.gemm_tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Shape, Tile
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import tile_timings, tuned_tiles
 from servetune.tuner.tile_table import Origin

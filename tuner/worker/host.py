@@ -12,15 +12,15 @@ import torch
 from triton.errors import TritonError
 
 import servetune
-from servetune.kernels.gemm_replay import GemmReplay
-from servetune.kernels.gemm_rules import default_tile
-from servetune.kernels.gemm_tiles import Activations, Quantization, Shape, Tile
-from servetune.kernels.gemm_trial import GemmTrial, WrongResult
-from servetune.kernels.grouped_trial import GroupedTrial, held_weights
-from servetune.kernels.identity import kernel_identities
-from servetune.kernels.launch import describe_gpu
-from servetune.kernels.precompile import precompile
-from servetune.kernels.timing import copy_bytes_per_ms
+from servetune.kernels.bench.gemm_replay import GemmReplay
+from servetune.kernels.bench.gemm_trial import GemmTrial, WrongResult
+from servetune.kernels.bench.grouped_trial import GroupedTrial, held_weights
+from servetune.kernels.gemm.identity import kernel_identities
+from servetune.kernels.gemm.precompile import precompile
+from servetune.kernels.gemm.rules import default_tile
+from servetune.kernels.gemm.tiles import Activations, Quantization, Shape, Tile
+from servetune.kernels.launch.chaining import describe_gpu
+from servetune.kernels.launch.timing import copy_bytes_per_ms
 from servetune.runtime.errors import BadInput
 from servetune.runtime.layout import Layout
 from servetune.runtime.models.source import ModelSource

@@ -1,6 +1,6 @@
 """The worker behind a server's client. It holds the tokenizer, which would bring torch into the tuner."""
 
-from servetune.kernels.gemm_tiles import Quantization
+from servetune.kernels.gemm.tiles import Quantization
 from servetune.runtime.models.text import ModelText
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes

@@ -1,0 +1,1 @@
+"""Paged attention, dense and sparse."""

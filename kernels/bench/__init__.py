@@ -1,0 +1,1 @@
+"""Checking and timing kernels, alone and beside their peers."""

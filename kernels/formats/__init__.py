@@ -1,0 +1,1 @@
+"""Quantised number formats."""

@@ -1,0 +1,54 @@
+"""What a weight matrix offers in any of its formats."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from servetune.kernels.formats import mxfp8, nvfp4
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.formats.nvfp4 import Nvfp4
+from servetune.kernels.gemm.tiles import Format
+
+Matrix = torch.Tensor | Mxfp8 | Nvfp4
+
+
+def format_of(matrix: Matrix) -> Format:
+    return "mxfp8" if isinstance(matrix, Mxfp8) else "nvfp4" if isinstance(matrix, Nvfp4) else "bf16"
+
+
+def widened(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(matrix, Mxfp8):
+        return mxfp8.widen(matrix, dtype)
+    return nvfp4.widen(matrix, dtype) if isinstance(matrix, Nvfp4) else matrix.to(dtype)
+
+
+def empty(rows: int, k: int, form: Format, dtype: torch.dtype, device: torch.device) -> Matrix:
+    def of(*shape: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        return torch.empty(rows, *shape, dtype=dtype, device=device)
+
+    if form == "nvfp4":
+        return Nvfp4(of(k // 2), of(k // nvfp4.BLOCK), of(dtype=torch.float32))
+    if form == "mxfp8":
+        return Mxfp8(of(k, dtype=torch.float8_e4m3fn), of(k // mxfp8.BLOCK))
+    return of(k, dtype=dtype)
+
+
+def tensors_of(matrix: Matrix) -> list[torch.Tensor]:
+    """Each has one row for each of the matrix's."""
+    return [matrix] if isinstance(matrix, torch.Tensor) else [getattr(matrix, f.name) for f in fields(matrix)]
+
+
+def mapped(change: Callable[..., torch.Tensor], *matrices: Matrix) -> Matrix:
+    """Applies `change` to the corresponding tensors of matrices that have one format."""
+    changed: list[Any] = list(map(change, *map(tensors_of, matrices)))
+    return changed[0] if isinstance(matrices[0], torch.Tensor) else type(matrices[0])(*changed)
+
+
+def rows_of(matrix: Matrix, start: int, count: int) -> Matrix:
+    return mapped(lambda tensor: tensor[start : start + count], matrix)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    return matrices[0] if len(matrices) == 1 else mapped(lambda *tensors: torch.cat(tensors), *matrices)

@@ -1,0 +1,1 @@
+"""The small ops between a layer's GEMMs."""

@@ -1,0 +1,23 @@
+"""What names a tunable kernel in tile tables, stored timings and studies. No torch here."""
+
+from functools import cache
+from pathlib import Path
+
+from servetune.kernels.launch.code_digest import code_digest
+
+_PACKAGE = "servetune.kernels"
+# Each kernel's launcher, under the name that the kernel has among an environment's versions.
+_LAUNCHERS = {
+    "gemm_kernel": ("servetune.kernels.gemm.dense", "gemm_triton"),
+    "grouped_kernel": ("servetune.kernels.gemm.grouped", "grouped_triton"),
+}
+# Format 1 named both kernels by the bytes of their files. Until its code changes, a kernel keeps that name,
+# and with it all that users have stored.
+_FORMAT_1_NAMES = {"a4eaa7081c5e": "150d0c720f60", "89af993355fd": "150d0c720f60"}
+
+
+@cache
+def kernel_identities(folder: Path = Path(__file__).parents[1]) -> dict[str, str]:
+    """Each changes with the code that its tiles' times depend on, and with nothing else."""
+    digests = {name: code_digest(_PACKAGE, folder, *launcher) for name, launcher in _LAUNCHERS.items()}
+    return {name: _FORMAT_1_NAMES.get(digest, digest) for name, digest in digests.items()}

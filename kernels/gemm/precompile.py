@@ -1,0 +1,22 @@
+"""Compiling many tiles at once."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+
+from servetune.kernels.gemm import dense as gemm
+from servetune.kernels.gemm import grouped
+from servetune.kernels.gemm.tiles import Shape, Tile
+
+
+def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> None:
+    """Compiles bf16 kernels on all cores. A tile that does not compile raises when it is first launched."""
+    with (
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+    ):
+        for shape, tile in tiles:
+            (grouped if shape.is_grouped else gemm).compile_tile(shape, tile, device)
