@@ -1,1 +1,1 @@
-"""Serving: requests, pages, scheduler, graphs and the engine."""
+"""The serving engine. It needs nothing of the tuner."""

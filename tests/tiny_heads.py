@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from servetune.runtime.drafts.eagle3 import Eagle3
-from servetune.runtime.drafts.training import Distillation, TrainingSettings
-from servetune.runtime.models.files import ModelFiles
 from servetune.runtime.models.source import ModelSource
+from servetune.runtime.training.distillation import Distillation, TrainingSettings
+from servetune.runtime.weights.files import ModelFiles
 from tiny_models import load, make_engine, random_prompts, serve
 
 PROMPTS = [prompt for prompt in random_prompts(16, longest=30) if len(prompt) > 4][:10]

@@ -17,11 +17,11 @@ from transformers import (
 )
 
 from servetune.kernels.formats import mxfp8
-from servetune.runtime.engine import Engine, EngineSettings
-from servetune.runtime.kv import KVCache, KVLayout
-from servetune.runtime.linear import route_gemms
+from servetune.runtime.engine.loop import Engine, EngineSettings
+from servetune.runtime.kv.cache import KVCache, KVLayout
+from servetune.runtime.linear.layers import route_gemms
 from servetune.runtime.models.source import FAMILIES, ModelSource
-from servetune.runtime.request import Request
+from servetune.runtime.scheduling.request import Request
 
 SMOLLM2 = os.environ.get("SERVETUNE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 VOCAB = 260

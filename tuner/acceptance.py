@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import stats
 
-from servetune.runtime.request import EAGER, Round
+from servetune.runtime.scheduling.request import EAGER, Round
 from servetune.tuner.trial import Measurement, RequestRecord, Tally
 
 

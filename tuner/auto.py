@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from servetune.kernels.gemm.tiles import Quantization
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.combinations import check_combinations
 from servetune.tuner.config import (
     MAX_BATCH,

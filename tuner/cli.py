@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from servetune import __version__
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.urls import with_urls_redacted
 
 DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130

@@ -1,6 +1,6 @@
 """Keys that are each valid, but not together."""
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config import Config
 
 # They need the model's logits, or a view inside the engine.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from servetune.kernels.gemm.tiles import Activations, Design, Quantization
-from servetune.runtime.layout import Layout
+from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.urls import redacted
 
 MAX_BATCH = 1024

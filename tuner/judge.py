@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.dashboards.terminal import summary
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto, run_folder
 from servetune.tuner.acceptance import breakdown
 from servetune.tuner.backends.base import Backend, Loaded

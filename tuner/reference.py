@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.request import Round
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner.config import Config, Frozen
 from servetune.tuner.traffic.workloads import digest
 from servetune.tuner.trial import Measurement, Tally

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from servetune.kernels.gemm.rules import objection
 from servetune.kernels.gemm.tiles import Activations, Shape, Tile
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config import Frozen, GemmConfig
 from servetune.tuner.trial import Environment, Tiles
 from servetune.tuner.user_files import read_text

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
-from servetune.runtime.request import Round
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner.config import Config, GoodputConfig
 
 Tiles = tuple[tuple[Shape, Tile], ...]  # by bucket

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote, urlsplit
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 
 URL_KEYS = ("search.storage", "tracking.uri", "cluster.address")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 
 MAX_FILE_BYTES = 1 << 30
 

@@ -1,1 +1,1 @@
-"""Drafters, their checkpoints and their training."""
+"""Drafters and their checkpoints."""

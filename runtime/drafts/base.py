@@ -6,10 +6,10 @@ from typing import Protocol
 
 import torch
 
-from servetune.runtime.batch import Batch
-from servetune.runtime.kv import KVCache
-from servetune.runtime.kv_geometry import KVGeometry
-from servetune.runtime.linear import Gemm
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.kv.geometry import KVGeometry
+from servetune.runtime.linear.layers import Gemm
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 
 from servetune.kernels.fused.norm import add_rms_norm
-from servetune.runtime.batch import Batch
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.base import Verified
 from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_head_config, save_full
-from servetune.runtime.errors import BadInput
-from servetune.runtime.kv import KVCache
-from servetune.runtime.kv_geometry import DRAFT, KVGeometry
-from servetune.runtime.linear import Embedding, Gemm, Linear
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.kv.geometry import DRAFT, KVGeometry
+from servetune.runtime.linear.layers import Embedding, Gemm, Linear
 from servetune.runtime.models import llama
 from servetune.runtime.models.attention import Step, head_dim, rope_frequencies
 from servetune.runtime.models.base import Model
-from servetune.runtime.models.checkpoint import CheckpointWeights
-from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.weights import Placement
+from servetune.runtime.weights.checkpoint import CheckpointWeights
+from servetune.runtime.weights.files import ModelFiles
+from servetune.runtime.weights.shards import Placement
 
 _NOT_FOR_SERVING = ("t2d", "inv_freq", "verifier_lm_head.weight", "verifier_norm.weight")
 

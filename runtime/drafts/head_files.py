@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.head_keys import COMPACT_FORMAT, COMPACT_KEY, declared_taps
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models.checkpoint import StoredTensors, open_safetensors
-from servetune.runtime.models.files import ModelFiles
 from servetune.runtime.models.source import checked_config
+from servetune.runtime.weights.checkpoint import StoredTensors, open_safetensors
+from servetune.runtime.weights.files import ModelFiles
 
 LAYER = "layers.0"
 _NORM_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")

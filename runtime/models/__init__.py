@@ -1,1 +1,1 @@
-"""Architectures, and where their weights come from."""
+"""Architectures."""

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 
 from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.batch import Batch
-from servetune.runtime.kv import KVCache
-from servetune.runtime.kv_geometry import KVGeometry
-from servetune.runtime.linear import Embedding, Gemm, Linear
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.kv.geometry import KVGeometry
+from servetune.runtime.linear.layers import Embedding, Gemm, Linear
+from servetune.runtime.parallel.ranks import Ranks
 
 
 class Model(Protocol):

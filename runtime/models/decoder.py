@@ -9,13 +9,13 @@ import torch
 
 from servetune.kernels.fused.norm import add_rms_norm
 from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.batch import Batch
-from servetune.runtime.kv import KVCache
-from servetune.runtime.kv_geometry import TARGET, KVGeometry
-from servetune.runtime.linear import Gemm
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.kv.geometry import TARGET, KVGeometry
+from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.attention import Attention, Step, head_dim, rope_frequencies
 from servetune.runtime.models.mlp import Experts, Mlp
-from servetune.runtime.models.weights import Weights
+from servetune.runtime.weights.shards import Weights
 
 
 @dataclass(frozen=True)

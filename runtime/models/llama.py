@@ -7,7 +7,7 @@ from servetune.kernels.fused.routing import Router
 from servetune.runtime.models.attention import Attention, head_dim, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer
 from servetune.runtime.models.mlp import Experts, Mlp, load_experts, load_mlp
-from servetune.runtime.models.weights import Weights
+from servetune.runtime.weights.shards import Weights
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 

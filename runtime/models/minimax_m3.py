@@ -8,11 +8,11 @@ from servetune.kernels.attention.sparse import Sparsity
 from servetune.kernels.fused.activation import Clamp
 from servetune.kernels.fused.rope import HeadNorms
 from servetune.kernels.fused.routing import Router
-from servetune.runtime.kv_geometry import INDEX, KVGeometry
+from servetune.runtime.kv.geometry import INDEX, KVGeometry
 from servetune.runtime.models.attention import Attention, Indexer, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer
 from servetune.runtime.models.mlp import Experts, Mlp, load_experts, load_mlp
-from servetune.runtime.models.weights import Weights
+from servetune.runtime.weights.shards import Weights
 
 MODEL_TYPES = ("minimax_m3_vl", "minimax_m3_vl_text")
 # The published config spells these out. transformers takes them for granted, whatever a config says.

@@ -9,11 +9,11 @@ from servetune.kernels.formats.matrix import Matrix, format_of
 from servetune.kernels.fused.activation import Clamp, silu_and_mul
 from servetune.kernels.fused.routing import Router, combine, group, route
 from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.layout import Cut
-from servetune.runtime.linear import Gemm, Linear, expert_gemm
+from servetune.runtime.linear.layers import Gemm, Linear, expert_gemm
 from servetune.runtime.models.attention import Step
-from servetune.runtime.models.weights import Weights
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.parallel.layout import Cut
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.weights.shards import Weights
 
 
 @dataclass(frozen=True)

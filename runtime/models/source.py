@@ -6,15 +6,15 @@ import torch
 from transformers import AutoConfig
 
 from servetune.kernels.gemm.tiles import Format, Quantization
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models import llama, minimax_m3
 from servetune.runtime.models.base import Model
-from servetune.runtime.models.checkpoint import CheckpointWeights, open_safetensors
-from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.names import by_our_names
-from servetune.runtime.models.text import ModelText
-from servetune.runtime.models.weights import Placement, RandomWeights, ShapesOnly
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.weights.checkpoint import CheckpointWeights, open_safetensors
+from servetune.runtime.weights.files import ModelFiles
+from servetune.runtime.weights.names import by_our_names
+from servetune.runtime.weights.shards import Placement, RandomWeights, ShapesOnly
+from servetune.runtime.weights.text import ModelText
 
 # A family's module offers MODEL_TYPES; text_settings(stored), the part of config.json for transformers to
 # read; unsupported(config), which names what it would get wrong; has_experts(config, layer); and load.

@@ -17,8 +17,8 @@ from servetune.kernels.formats import mxfp8
 from servetune.kernels.gemm.rules import objection
 from servetune.kernels.gemm.tiles import Activations, Shape
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
-from servetune.runtime.errors import BadInput
-from servetune.runtime.linear import Gemm, NativeGemm, TritonGemm, triton_obstacle
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.linear.layers import Gemm, NativeGemm, TritonGemm, triton_obstacle
 from servetune.tuner.tile_table import TileTable, shipped_tables
 
 __all__ = ["MXFP8Linear", "mxfp8_linear", "quantize", "replace_linears"]

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models import files
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
+from servetune.runtime.weights import files
 from tiny_models import convert_to_mxfp8, edit_json, generate, load, make_engine, outline
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.drafts.trainable import TrainableHead
-from servetune.runtime.errors import BadInput
-from servetune.runtime.request import Request
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.scheduling.request import Request
+from servetune.runtime.training.trainable_head import TrainableHead
 from tiny_heads import PROMPTS, TOKENS, load_head, plain_drafts, read_head
 from tiny_models import load, make_engine, serve
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.errors import BadInput
-from servetune.runtime.layout import Layout
-from servetune.runtime.linear import NativeGemm
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.ranks import Ranks
-from servetune.runtime.teacher_forcing import run_over
+from servetune.runtime.models.teacher_forcing import run_over
+from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.parallel.ranks import Ranks
 from servetune.tuner.commands.bench_gemm import minimax_m3
 from tiny_heads import PROMPTS, TOKENS, load_head
 from tiny_models import edit_json, load, make_engine, reference_model, serve, transformers_greedy

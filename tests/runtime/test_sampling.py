@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from servetune.runtime.sampling import Sampling, sample
+from servetune.runtime.engine.sampling import Sampling, sample
 from tiny_models import generate, load, make_engine, random_prompts
 
 

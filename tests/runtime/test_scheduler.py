@@ -5,9 +5,9 @@ from collections import deque
 
 import pytest
 
-from servetune.runtime.pages import PADDING_PAGE, PageAllocator, Pool, pages_for
-from servetune.runtime.request import Request
-from servetune.runtime.scheduler import Scheduler, reach
+from servetune.runtime.scheduling.pages import PADDING_PAGE, PageAllocator, Pool, pages_for
+from servetune.runtime.scheduling.request import Request
+from servetune.runtime.scheduling.scheduler import Scheduler, reach
 
 
 def next_token(context):

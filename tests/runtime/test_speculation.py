@@ -8,12 +8,12 @@ import torch
 from scipy import stats
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.faults import MisreadsInSmallGraphs
-from servetune.runtime.kv import KVCache, KVLayout
-from servetune.runtime.kv_geometry import KVGeometry
-from servetune.runtime.request import EAGER
-from servetune.runtime.sampling import Sampling
-from servetune.runtime.step_costs import step_costs
+from servetune.runtime.engine.sampling import Sampling
+from servetune.runtime.kv.cache import KVCache, KVLayout
+from servetune.runtime.kv.geometry import KVGeometry
+from servetune.runtime.scheduling.request import EAGER
+from servetune.runtime.tools.faults import MisreadsInSmallGraphs
+from servetune.runtime.tools.step_costs import step_costs
 from tiny_heads import PROMPTS, TOKENS, load_head, plain_accepted, read_head
 from tiny_models import generate, load, make_engine, serve, transformers_greedy
 

@@ -6,10 +6,10 @@ from multiprocessing import Pipe
 import pytest
 import torch
 
-from servetune.runtime.layout import Layout
+from servetune.runtime.engine.distributed import Team, follow
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.ranks import Ranks
-from servetune.runtime.team import Team, follow
+from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.parallel.ranks import Ranks
 from tiny_heads import PROMPTS, load_head
 from tiny_models import load, make_engine, serve
 

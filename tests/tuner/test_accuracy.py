@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.linear import NativeGemm
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.accuracy import matches_gsm8k, read_choice_questions
 from servetune.tuner.worker.probes import Probes

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from servetune.runtime.request import Request
+from servetune.runtime.scheduling.request import Request
 from servetune.tuner.config import GoodputConfig
 from servetune.tuner.metrics import derive
 from servetune.tuner.traffic.workloads import Conversation, arrival_times

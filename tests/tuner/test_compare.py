@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from servetune.runtime.request import Round
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner import auto
 from servetune.tuner.commands import compare
 from servetune.tuner.comparison import config_difference, metric_changes

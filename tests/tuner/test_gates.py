@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.request import Round
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner.acceptance import pooled
 from servetune.tuner.config import GatesConfig
 from servetune.tuner.gates import fixed_gates, paired_gates

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from servetune.runtime.kv import KVLayout
+from servetune.runtime.kv.cache import KVLayout
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.trial import Trial
 from servetune.tuner.worker.engines import Engines, decoding_role

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
 from servetune.tuner.trial import Environment
 

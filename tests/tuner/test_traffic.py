@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models.text import ModelText
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.weights.text import ModelText
 from servetune.tuner import user_files
 from servetune.tuner.traffic import rows
 from servetune.tuner.traffic.files import read_traffic

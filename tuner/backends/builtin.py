@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.kernels.gemm.tiles import Activations, Quantization, Shape, Tile
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Progress, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.console import say

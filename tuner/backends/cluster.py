@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.pool import Pool, Turns
 from servetune.tuner.config import Config

@@ -14,7 +14,7 @@ from typing import Any
 
 import servetune
 from servetune.kernels.gemm.tiles import Quantization
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import Loaded, Progress
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.config import Config, ModelConfig

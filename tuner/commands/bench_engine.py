@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from servetune.dashboards.terminal import summary
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend

@@ -8,7 +8,7 @@ from typing import Any
 
 from servetune.dashboards.terminal import summary
 from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import Gemms, Loaded, Replay
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.config import Config

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from servetune.dashboards.terminal import summary
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto, hydra_app, run_folder
 from servetune.tuner.backends.base import Backend, Loaded
 from servetune.tuner.comparison import config_difference, metric_changes

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto
 from servetune.tuner.config import Config
 from servetune.tuner.console import progress_bar, say

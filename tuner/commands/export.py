@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import servetune
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models.stored import StoredConfig
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.weights.stored_config import StoredConfig
 from servetune.tuner import auto, hydra_app, run_folder
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.combinations import check_ranks

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.kv_geometry import KVGeometry
-from servetune.runtime.layout import Indivisible, Layout, Shard
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.kv.geometry import KVGeometry
+from servetune.runtime.parallel.layout import Indivisible, Layout, Shard
 from servetune.tuner import auto
 from servetune.tuner.console import results
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from servetune.dashboards.report import report_files, sweep_report_files
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto, hydra_app, run_folder
 from servetune.tuner.console import results
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto, run_folder
 from servetune.tuner.console import progress_bar
 from servetune.tuner.contest import Contest, Duel, Verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from packaging.version import InvalidVersion, Version
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import run_folder
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from servetune.runtime.drafts.head_keys import COMPACT_KEY, declared_taps, with_taps
-from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.weights.files import ModelFiles
 from servetune.tuner import run_folder
 from servetune.tuner.config import DraftConfig
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import auto, run_folder
 from servetune.tuner.config import Config
 from servetune.tuner.spaces.serving import Knobs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from servetune.runtime.request import Request
+from servetune.runtime.scheduling.request import Request
 from servetune.tuner.accuracy import matches_gsm8k
 from servetune.tuner.backends.base import Progress
 from servetune.tuner.config import Config

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config import Config
 from servetune.tuner.exports.deployment import HOST, Deployment
 from servetune.tuner.exports.engines import (

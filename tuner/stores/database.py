@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy import Connection, Executable, Row, create_engine, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.stores.sqlite import create_once
 from servetune.tuner.studies import StudyStore
 from servetune.tuner.trial import RunFailed

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 from sqlalchemy import insert, select, update
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config import Config, flatten
 from servetune.tuner.overrides import as_typed
 from servetune.tuner.stores.database import Database

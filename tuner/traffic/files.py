@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.traffic.rows import Names, read_rows, row_word

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner import user_files
 
 MAX_ROWS = 2_000_000

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 from jinja2 import TemplateError
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.request import Request
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.scheduling.request import Request
 from servetune.tuner.config import MAX_RANDOM_TOKENS, Config, WorkloadConfig
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
 from servetune.tuner.traffic.files import TrafficFile, read_traffic

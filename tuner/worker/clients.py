@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from servetune.runtime.request import Request
+from servetune.runtime.scheduling.request import Request
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trial import RequestRecord
 from servetune.tuner.worker.loop import Report

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import torch
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.pages import pages_for
+from servetune.runtime.scheduling.pages import pages_for
 from servetune.tuner.backends.base import EngineSpeed
 from servetune.tuner.config import Config
 from servetune.tuner.traffic.workloads import build_conversations

@@ -7,19 +7,19 @@ from importlib.resources import files
 
 import torch
 
-from servetune.runtime import faults
-from servetune.runtime.arms.disaggregated import GenerationRole
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.disaggregated.roles import GenerationRole
 from servetune.runtime.drafts.eagle3 import Eagle3
-from servetune.runtime.engine import Engine, EngineSettings
-from servetune.runtime.errors import BadInput
-from servetune.runtime.kv import KVCache, KVLayout
-from servetune.runtime.linear import GemmRoutes, route_gemms
-from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.engine.loop import Engine, EngineSettings
+from servetune.runtime.engine.sampling import Sampling
+from servetune.runtime.kv.cache import KVCache, KVLayout
+from servetune.runtime.linear.layers import GemmRoutes, route_gemms
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.pages import pages_for
-from servetune.runtime.ranks import Ranks
-from servetune.runtime.sampling import Sampling
-from servetune.runtime.scheduler import reach
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.scheduling.pages import pages_for
+from servetune.runtime.scheduling.scheduler import reach
+from servetune.runtime.tools import faults
+from servetune.runtime.weights.files import ModelFiles
 from servetune.tuner.config import Config, DraftConfig
 from servetune.tuner.trial import Trial
 

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import torch
 
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.head_files import LAYER, read_head_config
-from servetune.runtime.errors import BadInput
-from servetune.runtime.kv import KVLayout
-from servetune.runtime.kv_geometry import DRAFT, KVGeometry
-from servetune.runtime.layout import Indivisible, Layout
+from servetune.runtime.kv.cache import KVLayout
+from servetune.runtime.kv.geometry import DRAFT, KVGeometry
 from servetune.runtime.models import llama
 from servetune.runtime.models.attention import head_dim
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.models.weights import Placement, ShapesOnly
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.parallel.layout import Indivisible, Layout
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.weights.shards import Placement, ShapesOnly
 from servetune.tuner.config import Config, Seats
 from servetune.tuner.worker.engines import KV_DTYPES, Role, head_files
 

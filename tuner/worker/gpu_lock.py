@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.console import say
 
 FOLDER_VARIABLE = "SERVETUNE_LOCK_DIR"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.arms.channel import (
+from servetune.runtime.disaggregated.channel import (
     CONTEXT_RANK,
     GENERATION_RANK,
     Channel,
@@ -15,7 +15,7 @@ from servetune.runtime.arms.channel import (
     IpcChannel,
     Link,
 )
-from servetune.runtime.arms.disaggregated import serve_context
+from servetune.runtime.disaggregated.roles import serve_context
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.config import Config
 from servetune.tuner.trial import Trial

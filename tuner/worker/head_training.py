@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.drafts.training import Distillation, TrainingSettings
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.request import Request
+from servetune.runtime.scheduling.request import Request
+from servetune.runtime.training.distillation import Distillation, TrainingSettings
 from servetune.tuner.config import Config
 from servetune.tuner.spaces.graphs import default_sizes
 from servetune.tuner.traffic.bundled import gsm8k_training_prompts

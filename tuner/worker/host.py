@@ -21,9 +21,9 @@ from servetune.kernels.gemm.rules import default_tile
 from servetune.kernels.gemm.tiles import Activations, Quantization, Shape, Tile
 from servetune.kernels.launch.chaining import describe_gpu
 from servetune.kernels.launch.timing import copy_bytes_per_ms
-from servetune.runtime.errors import BadInput
-from servetune.runtime.layout import Layout
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
+from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Replay
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.traffic.workloads import workload_notes

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from servetune.runtime.errors import BadInput, PeerLost
+from servetune.runtime.base.errors import BadInput, PeerLost
 from servetune.tuner.worker.process import WorkerFault
 
 Report = Callable[[float], None]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from servetune.runtime.batch import upload
-from servetune.runtime.errors import BadInput
-from servetune.runtime.linear import Gemm, NativeGemm
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.kv.batch import upload
+from servetune.runtime.linear.layers import Gemm, NativeGemm
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.teacher_forcing import run_over
+from servetune.runtime.models.teacher_forcing import run_over
 from servetune.tuner.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
 from servetune.tuner.config import Config
 from servetune.tuner.traffic.workloads import Conversation

@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Protocol
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.trial import RunFailed
 from servetune.tuner.worker.gpu_lock import lock_gpus
 

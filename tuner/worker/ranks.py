@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.arms.channel import Link
-from servetune.runtime.engine import Engine
-from servetune.runtime.errors import BadInput, PeerLost
+from servetune.runtime.base.errors import BadInput, PeerLost
+from servetune.runtime.disaggregated.channel import Link
+from servetune.runtime.engine.distributed import Team, follow
+from servetune.runtime.engine.loop import Engine
 from servetune.runtime.models.source import ModelSource
-from servetune.runtime.ranks import Ranks
-from servetune.runtime.step_costs import step_costs
-from servetune.runtime.team import Team, follow
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.tools.step_costs import step_costs
 from servetune.tuner.config import Config, ProbesConfig, Seats
 from servetune.tuner.trial import RequestRecord, Trial
 from servetune.tuner.worker.engines import Engines, Role

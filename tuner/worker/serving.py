@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from servetune.runtime.arms.disaggregated import GenerationRole, Transfers
-from servetune.runtime.engine import Engine, StepCounts
-from servetune.runtime.graphs import Replays
-from servetune.runtime.kv_geometry import DRAFT, INDEX, TARGET
-from servetune.runtime.linear import Gemm, GemmRoutes, TritonGemm, triton_obstacle
+from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
+from servetune.runtime.engine.graphs import Replays
+from servetune.runtime.engine.loop import Engine, StepCounts
+from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
+from servetune.runtime.linear.layers import Gemm, GemmRoutes, TritonGemm, triton_obstacle
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.config import Config

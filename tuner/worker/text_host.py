@@ -1,7 +1,7 @@
 """The worker behind a server's client. It holds the tokenizer, which would bring torch into the tuner."""
 
 from servetune.kernels.gemm.tiles import Quantization
-from servetune.runtime.models.text import ModelText
+from servetune.runtime.weights.text import ModelText
 from servetune.tuner.config import Config, ModelConfig
 from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes
 from servetune.tuner.worker.loop import answer_calls

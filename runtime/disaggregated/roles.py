@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from servetune.runtime.arms.channel import Channel, Link
-from servetune.runtime.engine import Engine
-from servetune.runtime.request import Request
-from servetune.runtime.team import Team
+from servetune.runtime.disaggregated.channel import Channel, Link
+from servetune.runtime.engine.distributed import Team
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.scheduling.request import Request
 
 
 @dataclass(frozen=True)

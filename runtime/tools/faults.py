@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from servetune.runtime.arms.disaggregated import GenerationRole
-from servetune.runtime.batch import Batch
+from servetune.runtime.disaggregated.roles import GenerationRole
 from servetune.runtime.drafts.base import Drafter, Verified
-from servetune.runtime.engine import Engine
-from servetune.runtime.graphs import DecodeGraphs
-from servetune.runtime.kv import Addresses, KVCache
-from servetune.runtime.kv_geometry import DRAFT, KVGeometry
-from servetune.runtime.linear import Gemm
-from servetune.runtime.pages import PADDING_PAGE
-from servetune.runtime.step import StepProgram
+from servetune.runtime.engine.graphs import DecodeGraphs
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.engine.step import StepProgram
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import Addresses, KVCache
+from servetune.runtime.kv.geometry import DRAFT, KVGeometry
+from servetune.runtime.linear.layers import Gemm
+from servetune.runtime.scheduling.pages import PADDING_PAGE
 
 
 class DropsDraftKV(GenerationRole):

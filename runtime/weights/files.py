@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
-from servetune.runtime.errors import BadInput
+from servetune.runtime.base.errors import BadInput
 
 
 class ModelFiles:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from servetune.runtime.errors import PeerLost
-from servetune.runtime.layout import Layout, Shard
+from servetune.runtime.base.errors import PeerLost
+from servetune.runtime.parallel.layout import Layout, Shard
 
 # Ranks may end their downloads far apart. A rank that dies or hangs is found sooner, by whoever started it.
 _TIMEOUT = timedelta(days=1)

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from servetune.runtime.batch import upload
 from servetune.runtime.drafts.head_files import save_compact, save_full
-from servetune.runtime.drafts.trainable import TrainableHead, head_config
-from servetune.runtime.linear import NativeGemm
+from servetune.runtime.kv.batch import upload
+from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.base import Model
-from servetune.runtime.request import Request
-from servetune.runtime.teacher_forcing import run_over
+from servetune.runtime.models.teacher_forcing import run_over
+from servetune.runtime.scheduling.request import Request
+from servetune.runtime.training.trainable_head import TrainableHead, head_config
 
 _STEP_DECAY = 0.8  # later draft steps count for less, since fewer of them are reached
 _TEACHER_TEMPERATURE = 0.5  # acceptance asks for the target's top token, so its labels are sharpened

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from servetune.runtime.pages import PADDING_PAGE, Pool, pages_for
-from servetune.runtime.scheduler import Plan
+from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool, pages_for
+from servetune.runtime.scheduling.scheduler import Plan
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:

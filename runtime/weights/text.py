@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models.stored import StoredConfig
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.weights.stored_config import StoredConfig
 
 _NO_LIMIT = 1 << 30
 

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from servetune.runtime.pages import PageAllocator, Pool, pages_for
-from servetune.runtime.request import EAGER, Request, Round
+from servetune.runtime.scheduling.pages import PageAllocator, Pool, pages_for
+from servetune.runtime.scheduling.request import EAGER, Request, Round
 
 
 def reach(tokens: int, draft_length: int) -> int:

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from servetune.runtime.models.checkpoint import StoredTensors
+from servetune.runtime.weights.checkpoint import StoredTensors
 
 _RENAMED = (
     (r"^language_model\.", ""),

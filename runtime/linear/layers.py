@@ -17,8 +17,8 @@ from servetune.kernels.gemm.grouped_rules import FLOAT32_TILE
 from servetune.kernels.gemm.rules import default_tile
 from servetune.kernels.gemm.tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
 from servetune.kernels.launch.chaining import describe_gpu
-from servetune.runtime.layout import Cut
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.parallel.layout import Cut
+from servetune.runtime.parallel.ranks import Ranks
 
 Backend = Literal["auto", "native", "triton"]
 

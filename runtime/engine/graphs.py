@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from servetune.kernels.launch.timing import capture
-from servetune.runtime.batch import upload
-from servetune.runtime.linear import Gemm
-from servetune.runtime.step import StepProgram, StepResult
+from servetune.runtime.engine.step import StepProgram, StepResult
+from servetune.runtime.kv.batch import upload
+from servetune.runtime.linear.layers import Gemm
 
 
 @dataclass(frozen=True)

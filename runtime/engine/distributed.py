@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.arms.channel import Link
-from servetune.runtime.engine import Engine
-from servetune.runtime.layout import Shard
-from servetune.runtime.request import Request, Round
+from servetune.runtime.disaggregated.channel import Link
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.parallel.layout import Shard
+from servetune.runtime.scheduling.request import Request, Round
 
 
 @dataclass

@@ -12,10 +12,10 @@ import torch
 from servetune.kernels.formats import matrix, mxfp8, nvfp4
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.gemm.tiles import Format
-from servetune.runtime.errors import BadInput
-from servetune.runtime.layout import Cut, Indivisible
-from servetune.runtime.linear import Embedding, Linear, joined_logits
-from servetune.runtime.ranks import Ranks
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.linear.layers import Embedding, Linear, joined_logits
+from servetune.runtime.parallel.layout import Cut, Indivisible
+from servetune.runtime.parallel.ranks import Ranks
 
 
 @dataclass(frozen=True)

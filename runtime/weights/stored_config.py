@@ -5,8 +5,8 @@ from importlib.resources import files as package_files
 from typing import Any
 
 from servetune.kernels.gemm.tiles import Quantization
-from servetune.runtime.errors import BadInput
-from servetune.runtime.models.files import ModelFiles
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.weights.files import ModelFiles
 
 _MXFP8_NAMES = {"mxfp8", "mxfp8-quantized"}
 _NVFP4_NAMES = {"nvfp4", "w4a16_nvfp4", "nvfp4-pack-quantized"}

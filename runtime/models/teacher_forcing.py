@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from servetune.runtime.batch import Batch
-from servetune.runtime.kv import KVCache, KVLayout
-from servetune.runtime.linear import Gemm
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.cache import KVCache, KVLayout
+from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.base import Model
-from servetune.runtime.pages import pages_for
+from servetune.runtime.scheduling.pages import pages_for
 
 _PAGE_SIZE = 16
 

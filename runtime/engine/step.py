@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from servetune.runtime.batch import SlotTable
 from servetune.runtime.drafts.base import Drafter, Verified
-from servetune.runtime.kv import KVCache
-from servetune.runtime.linear import Gemm
+from servetune.runtime.engine.sampling import Sampling, sample
+from servetune.runtime.kv.batch import SlotTable
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.base import Model
-from servetune.runtime.sampling import Sampling, sample
 
 
 @dataclass(frozen=True)

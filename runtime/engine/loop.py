@@ -9,17 +9,17 @@ from itertools import accumulate
 import torch
 
 from servetune.kernels.gemm.precompile import precompile
-from servetune.runtime.batch import SlotTable, upload
 from servetune.runtime.drafts.base import Drafter
-from servetune.runtime.graphs import DecodeGraphs
-from servetune.runtime.kv import KVCache
-from servetune.runtime.linear import GemmRoutes, tile_on_gpu
+from servetune.runtime.engine.graphs import DecodeGraphs
+from servetune.runtime.engine.prefill_graphs import PrefillGraphs
+from servetune.runtime.engine.sampling import Sampling
+from servetune.runtime.engine.step import StepProgram, StepResult
+from servetune.runtime.kv.batch import SlotTable, upload
+from servetune.runtime.kv.cache import KVCache
+from servetune.runtime.linear.layers import GemmRoutes, tile_on_gpu
 from servetune.runtime.models.base import Model
-from servetune.runtime.prefill_graphs import PrefillGraphs
-from servetune.runtime.request import EAGER, Request
-from servetune.runtime.sampling import Sampling
-from servetune.runtime.scheduler import Plan, Scheduler, reach
-from servetune.runtime.step import StepProgram, StepResult
+from servetune.runtime.scheduling.request import EAGER, Request
+from servetune.runtime.scheduling.scheduler import Plan, Scheduler, reach
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from functools import cached_property
 import torch
 
 from servetune.kernels.attention.paged import PagedRows
-from servetune.runtime.batch import Batch
-from servetune.runtime.kv_geometry import DRAFT, KVGeometry
-from servetune.runtime.layout import Shard
-from servetune.runtime.pages import PADDING_PAGE, Pool
+from servetune.runtime.kv.batch import Batch
+from servetune.runtime.kv.geometry import DRAFT, KVGeometry
+from servetune.runtime.parallel.layout import Shard
+from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool
 
 
 @dataclass(frozen=True)

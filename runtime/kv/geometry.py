@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from servetune.runtime.layout import Shard
+from servetune.runtime.parallel.layout import Shard
 
 TARGET, INDEX, DRAFT = "target", "index", "draft"
 

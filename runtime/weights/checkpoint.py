@@ -11,10 +11,10 @@ from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
 from servetune.kernels.gemm.tiles import Format
-from servetune.runtime.errors import BadInput
-from servetune.runtime.layout import Cut
-from servetune.runtime.models.files import ModelFiles
-from servetune.runtime.models.weights import Placement, Weights, check_blocks
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.parallel.layout import Cut
+from servetune.runtime.weights.files import ModelFiles
+from servetune.runtime.weights.shards import Placement, Weights, check_blocks
 
 _INDEX = "model.safetensors.index.json"
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
 from servetune.kernels.launch.timing import device_ms
-from servetune.runtime.engine import Engine
-from servetune.runtime.pages import PageAllocator
-from servetune.runtime.request import Request
-from servetune.runtime.scheduler import Plan, reach
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.scheduling.pages import PageAllocator
+from servetune.runtime.scheduling.request import Request
+from servetune.runtime.scheduling.scheduler import Plan, reach
 
 # A replay and a direct launch run the same kernels. A value frozen at capture is off by far more.
 _REPLAY_TOLERANCE = 0.05

@@ -1,0 +1,1 @@
+"""Linear layers, and the GEMM that each runs on."""

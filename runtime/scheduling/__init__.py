@@ -1,0 +1,1 @@
+"""Requests, pages and the scheduler. They hold no tensors."""

@@ -1,0 +1,1 @@
+"""What measures an engine, or breaks it on purpose."""

@@ -1,0 +1,1 @@
+"""Training EAGLE3 heads."""

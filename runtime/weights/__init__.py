@@ -1,0 +1,1 @@
+"""Checkpoints: their files, their tensors' names, and each rank's shards."""
