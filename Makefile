@@ -18,7 +18,7 @@ test-gpu: .venv/installed-dev
 	$(BIN)/pytest -n 4 --gpu $(ARGS)
 
 tiles: .venv/installed
-	$(BIN)/python -m servetune.tuner.ship_tiles Qwen/Qwen3-8B meta-llama/Llama-3.1-8B-Instruct HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m servetune.tuner.cli.ship_tiles Qwen/Qwen3-8B meta-llama/Llama-3.1-8B-Instruct HuggingFaceTB/SmolLM2-135M-Instruct
 
 # import-linter skips a folder without __init__.py, which kernels/ must not have, so it reads a copy.
 lint: .venv/installed-dev

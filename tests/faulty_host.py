@@ -3,7 +3,7 @@
 import os
 import time
 
-from servetune.tuner.worker.loop import answer_calls
+from servetune.tuner.processes.loop import answer_calls
 
 
 class Host:

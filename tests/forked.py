@@ -8,13 +8,17 @@ from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["servetune.tuner.commands.tune", "servetune.tuner.hydra_app", "mlflow.store.tracking.sqlalchemy_store"]
+    [
+        "servetune.tuner.commands.tune",
+        "servetune.tuner.cli.hydra_app.dispatch",
+        "mlflow.store.tracking.sqlalchemy_store",
+    ]
 )
 
 
 def _run(arguments, environment, output, host_module):
     from servetune.tuner import cli
-    from servetune.tuner.worker import process
+    from servetune.tuner.processes import worker as process
 
     os.environ.update(environment)
     process.HOST_MODULE = host_module
@@ -25,7 +29,7 @@ def _run(arguments, environment, output, host_module):
 
 
 def start(*arguments, output="output.txt"):
-    from servetune.tuner.worker.process import HOST_MODULE
+    from servetune.tuner.processes.worker import HOST_MODULE
 
     command = _FORKS.Process(target=_run, args=(list(arguments), dict(os.environ), output, HOST_MODULE))
     command.start()

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from servetune.tuner.worker import process
+from servetune.tuner.processes import worker as process
 
 _IMPORTS = {
     "servetune.tuner.worker.main": [
@@ -26,8 +26,8 @@ _IMPORTS = {
         "transformers.tokenization_utils_tokenizers",
         "torch._dynamo",
     ],
-    "servetune.tuner.worker.text_host": [
-        "servetune.tuner.worker.text_host",
+    "servetune.tuner.worker.text": [
+        "servetune.tuner.worker.text",
         "transformers.models.auto.tokenization_auto",
         "transformers.tokenization_utils_tokenizers",
     ],
@@ -51,7 +51,7 @@ def popen(command, *, env, pass_fds, **options):
     return _ForkedWorker(key, env, *pass_fds)
 
 
-# Takes the place of `subprocess` in servetune.tuner.worker.process.
+# Takes the place of `subprocess` in servetune.tuner.processes.worker.
 SUBPROCESS = SimpleNamespace(Popen=popen, PIPE=subprocess.PIPE)
 
 

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.worker.host import Host
-from servetune.tuner.worker.loop import answer_calls
 
 
 @triton.jit

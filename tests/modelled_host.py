@@ -14,8 +14,9 @@ from pathlib import Path
 from servetune.kernels.gemm.rules import objection
 from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner.backends.base import GroupedSpeed, Loaded, Replay
-from servetune.tuner.spaces.serving import Knobs
-from servetune.tuner.trial import (
+from servetune.tuner.processes.loop import answer_calls
+from servetune.tuner.search.serving.space import Knobs
+from servetune.tuner.trials.trial import (
     Environment,
     Failure,
     GemmUse,
@@ -25,7 +26,6 @@ from servetune.tuner.trial import (
     SizeCost,
     Steps,
 )
-from servetune.tuner.worker.loop import answer_calls
 from some_gpus import H100
 
 GEMMS = ((Shape(1, 4096, 4096), 1), (Shape(1, 24576, 4096), 1))

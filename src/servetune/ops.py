@@ -19,7 +19,7 @@ from servetune.kernels.gemm.tiles import Activations, Shape
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.linear.layers import Gemm, NativeGemm, TritonGemm, triton_obstacle
-from servetune.tuner.tile_table import TileTable, shipped_tables
+from servetune.tuner.jobs.given_tiles import TileTable, shipped_tables
 
 __all__ = ["MXFP8Linear", "mxfp8_linear", "quantize", "replace_linears"]
 

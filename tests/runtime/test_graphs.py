@@ -13,7 +13,7 @@ from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.tools.step_costs import HeldBatch, step_costs
-from servetune.tuner.spaces.graphs import default_sizes
+from servetune.tuner.config.graph_lists import default_sizes
 from some_gpus import GPUS
 from tiny_models import SMOLLM2, generate, load, make_engine, random_prompts
 

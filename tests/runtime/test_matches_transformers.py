@@ -92,7 +92,7 @@ def test_quantising_on_load_gives_the_mxfp8_checkpoints_model(checkpoints, tmp_p
 def smollm2():
     path = SMOLLM2
     source = ModelSource(path)
-    lines = files("servetune.tuner").joinpath("data/gsm8k/test.jsonl").read_text().splitlines()[:3]
+    lines = files("servetune.tuner.traffic").joinpath("data/gsm8k/test.jsonl").read_text().splitlines()[:3]
     chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
     prompts = [
         source.tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in chats

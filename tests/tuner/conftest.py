@@ -49,10 +49,10 @@ def create_or_copy():
 @pytest.fixture
 def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy):
     """Runs the command line in an empty folder."""
-    for module in ("tracking", "stores.database"):
+    for module in ("tracking.mlflow_server", "stores.database"):
         monkeypatch.setattr(f"servetune.tuner.{module}.create_once", create_or_copy)
     if not request.config.getoption("--gpu"):
-        monkeypatch.setattr("servetune.tuner.worker.process.subprocess", forked_workers.SUBPROCESS)
+        monkeypatch.setattr("servetune.tuner.processes.worker.subprocess", forked_workers.SUBPROCESS)
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
 
@@ -66,8 +66,8 @@ def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy):
 @pytest.fixture
 def configs(servetune, monkeypatch):
     """The config of each job that a `measure` command line would run."""
-    from servetune.tuner import auto
     from servetune.tuner.commands import measure
+    from servetune.tuner.config import auto
 
     def compose(*arguments, device="cpu"):
         seen = []
@@ -89,7 +89,7 @@ def result():
 def mlflow_runs():
     def runs(home="servetune-home", uri=None, experiment="servetune"):
         from servetune.tuner.stores.sqlite import sqlite_url
-        from servetune.tuner.tracking import MlflowClient
+        from servetune.tuner.tracking.mlflow_server import MlflowClient
 
         client = MlflowClient(uri or sqlite_url(Path(home, "mlflow.db").resolve()))
         return client.search_runs([client.get_experiment_by_name(experiment).experiment_id], max_results=5000)
@@ -117,7 +117,7 @@ class Modelled:
         self._servetune, self._monkeypatch, self.log = servetune, monkeypatch, log
         log.touch()
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
-        monkeypatch.setattr("servetune.tuner.worker.process.HOST_MODULE", "modelled_host")
+        monkeypatch.setattr("servetune.tuner.processes.worker.HOST_MODULE", "modelled_host")
         self.set()
 
     def set(self, **settings):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.accuracy import matches_gsm8k, read_choice_questions
+from servetune.tuner.analysis.accuracy import matches_gsm8k, read_choice_questions
 from servetune.tuner.worker.probes import Probes
 from tiny_models import load
 

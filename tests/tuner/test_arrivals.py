@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 
 from servetune.runtime.scheduling.request import Request
-from servetune.tuner.config import GoodputConfig
-from servetune.tuner.metrics import derive
+from servetune.tuner.analysis.metrics import derive
+from servetune.tuner.config.schema import GoodputConfig
 from servetune.tuner.traffic.workloads import Conversation, arrival_times
-from servetune.tuner.trial import RequestRecord
+from servetune.tuner.trials.trial import RequestRecord
 from servetune.tuner.worker import clients
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.trial import RequestRecord, Trial
+from servetune.tuner.trials.trial import RequestRecord, Trial
 from servetune.tuner.worker import engine_bench
 from tiny_models import outline
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from servetune.tuner.config import GraphsConfig
+from servetune.tuner.config.schema import GraphsConfig
 from servetune.tuner.exports.native import best_yaml
 
 BEST = ["--config-dir", "run", "--config-name", "best"]

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from servetune.runtime.scheduling.request import Round
-from servetune.tuner import auto
+from servetune.tuner.analysis.comparison import config_difference, metric_changes
 from servetune.tuner.commands import compare
-from servetune.tuner.comparison import config_difference, metric_changes
-from servetune.tuner.trial import RequestRecord
+from servetune.tuner.config import auto
+from servetune.tuner.trials.trial import RequestRecord
 
 SMALL = ["workload=synthetic", "workload.requests=4", "workload.max_tokens=8", "compare.repeats=2"]
 

@@ -12,9 +12,9 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from servetune.tuner.config import flatten
-from servetune.tuner.overrides import quoted
-from servetune.tuner.validation import EXPECTED
+from servetune.tuner.cli.overrides import quoted
+from servetune.tuner.config.schema import flatten
+from servetune.tuner.config.validation import EXPECTED
 
 CONF = files("servetune.conf")
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from servetune.tuner.contest import Contest, turns
-from servetune.tuner.gain import paired_gain
-from servetune.tuner.trial import Failure
+from servetune.tuner.analysis.gain import paired_gain
+from servetune.tuner.search.serving.contest import Contest, turns
+from servetune.tuner.trials.trial import Failure
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/h100_noise.json").read_text())["runs"]
 H100_NOISE = max(np.log(runs).std(ddof=1) for runs in RECORDED.values())

@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.trial import Trial
-from servetune.tuner.worker.process import Worker
+from servetune.tuner.processes.worker import Worker
+from servetune.tuner.trials.trial import Trial
 from tiny_heads import PROMPTS, TOKENS
 
 COLLAPSE = ["fault=small_graph_draft_kv", "arm=disaggregated", "workload.concurrency=2"]

@@ -15,11 +15,11 @@ from scipy import stats
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.request import Round
-from servetune.tuner.acceptance import pooled
-from servetune.tuner.config import GatesConfig
-from servetune.tuner.gates import fixed_gates, paired_gates
-from servetune.tuner.reference import Counts, Reference, conditions_of
-from servetune.tuner.trial import RequestRecord
+from servetune.tuner.analysis.acceptance import pooled
+from servetune.tuner.analysis.gates import fixed_gates, paired_gates
+from servetune.tuner.analysis.reference import Counts, Reference, conditions_of
+from servetune.tuner.config.schema import GatesConfig
+from servetune.tuner.trials.trial import RequestRecord
 
 HEALTHY = (
     "concurrency_4",

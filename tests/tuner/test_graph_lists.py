@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from servetune.tuner.spaces.graph_solver import ListLimits, cheapest_sizes
-from servetune.tuner.spaces.graphs import candidate_sizes, default_sizes, sglang_sizes, vllm_sizes
-from servetune.tuner.spaces.serving import ServingSpace, Traffic
-from servetune.tuner.studies import Study
-from servetune.tuner.trial import Failure, SizeCost
+from servetune.tuner.config.graph_lists import candidate_sizes, default_sizes, sglang_sizes, vllm_sizes
+from servetune.tuner.search.sampling.study import Study
+from servetune.tuner.search.serving.graph_solver import ListLimits, cheapest_sizes
+from servetune.tuner.search.serving.space import ServingSpace, Traffic
+from servetune.tuner.trials.trial import Failure, SizeCost
 
 
 def test_the_cheapest_list_equals_brute_force_under_every_limit():

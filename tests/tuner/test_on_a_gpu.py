@@ -6,8 +6,8 @@ import pytest
 
 from servetune.runtime.kv.cache import KVLayout
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.trial import Trial
-from servetune.tuner.worker.engines import Engines, decoding_role
+from servetune.tuner.trials.trial import Trial
+from servetune.tuner.worker.specs import Engines, decoding_role
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def test_a_real_illegal_access_costs_one_trial(servetune, monkeypatch, mlflow_runs, result, device):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
     monkeypatch.setenv("TILES_TIMED", "tally")
-    monkeypatch.setattr("servetune.tuner.worker.process.HOST_MODULE", "illegal_access_host")
+    monkeypatch.setattr("servetune.tuner.processes.worker.HOST_MODULE", "illegal_access_host")
     shape = ["bench.shapes=[[1024,1024,2]]", "bench.rows=[16]", "gemm.tiles=null"]
     outcome = servetune("bench", "gemm", *shape, "search.tile_trials=6", "out=run")
     assert outcome.code == 0, outcome.stderr

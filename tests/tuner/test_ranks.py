@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.trial import Trial
-from servetune.tuner.worker.process import Worker
+from servetune.tuner.processes.worker import Worker
+from servetune.tuner.trials.trial import Trial
 from tiny_heads import PROMPTS, TOKENS
 from tiny_models import edit_json, reference_model, transformers_greedy
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from servetune.tuner.reference import Reference
-from servetune.tuner.tile_table import TileTable
+from servetune.tuner.analysis.reference import Reference
+from servetune.tuner.jobs.given_tiles import TileTable
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "data/released").glob("*.zip"))
 STUDY = [

@@ -17,7 +17,7 @@ import pytest
 import forked
 from servetune.dashboards.charts import charts_of, padding_of
 from servetune.tuner.stores.sqlite import sqlite_url
-from servetune.tuner.tracking import MlflowClient
+from servetune.tuner.tracking.mlflow_server import MlflowClient
 
 HOSTILE = "=cmd|</script><img src=x onerror=alert(1)>[a](b)"
 # The UI asks its server for optional features on every page, and the browser logs each refusal.

@@ -15,10 +15,10 @@ import yaml
 import forked
 import mock_engine
 import tiny_heads
-from servetune.tuner.acceptance import paired_units
-from servetune.tuner.config import GoodputConfig
-from servetune.tuner.metrics import derive
-from servetune.tuner.trial import Measurement, RequestRecord, Tally
+from servetune.tuner.analysis.acceptance import paired_units
+from servetune.tuner.analysis.metrics import derive
+from servetune.tuner.config.schema import GoodputConfig
+from servetune.tuner.trials.trial import Measurement, RequestRecord, Tally
 
 PROMPTS = [[1 + index, 7, 7] for index in range(24)]
 TOKENS = 40

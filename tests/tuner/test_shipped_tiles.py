@@ -5,8 +5,8 @@ import pytest
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tiles import Shape
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.tile_table import GivenTiles, TileSource, shipped_tables
-from servetune.tuner.trial import Environment
+from servetune.tuner.jobs.given_tiles import GivenTiles, TileSource, shipped_tables
+from servetune.tuner.trials.trial import Environment
 from some_gpus import H100
 from tiny_models import outline
 

@@ -10,7 +10,7 @@ import pytest
 
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
-from servetune.tuner.tile_search import TILES_PER_ROUND, TileStudy
+from servetune.tuner.search.tiles.trials import TILES_PER_ROUND, TileStudy
 
 RECORDING = json.loads(lzma.decompress((Path(__file__).parents[1] / "data/h100_tiles.json.xz").read_bytes()))
 GPU = Gpu(**RECORDING["gpu"])

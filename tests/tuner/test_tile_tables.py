@@ -7,8 +7,8 @@ import pytest
 
 from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.tile_table import GivenTiles, Origin, TileTable
-from servetune.tuner.trial import Environment
+from servetune.tuner.jobs.given_tiles import GivenTiles, Origin, TileTable
+from servetune.tuner.trials.trial import Environment
 
 VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
 H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), VERSIONS)

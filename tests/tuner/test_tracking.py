@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from servetune.tuner.tracking import MlflowClient
-from servetune.tuner.urls import redacted, scrubbed
+from servetune.tuner.base.urls import redacted, scrubbed
+from servetune.tuner.tracking.mlflow_server import MlflowClient
 
 QUICK = ["search.confirm_repeats=2", "search.trials=2"]
 SECRET = "hunter2"

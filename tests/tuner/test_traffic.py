@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.text import ModelText
-from servetune.tuner import user_files
+from servetune.tuner.base import files as user_files
 from servetune.tuner.traffic import rows
 from servetune.tuner.traffic.files import read_traffic
 from servetune.tuner.traffic.prompt import Chat

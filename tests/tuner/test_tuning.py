@@ -9,8 +9,8 @@ import yaml
 
 from modelled_host import GEMMS
 from servetune.kernels.gemm.tiles import Shape, Tile
-from servetune.tuner.spaces.graphs import sglang_sizes
-from servetune.tuner.spaces.tiles import shapes_to_tune, share_out
+from servetune.tuner.config.graph_lists import sglang_sizes
+from servetune.tuner.search.tiles.space import shapes_to_tune, share_out
 from servetune.tuner.stores.sqlite import sqlite_url
 
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.worker.process import Worker
+from servetune.tuner.processes.worker import Worker
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_fault_costs_one_trial_and_the_next_worker_is_set_up_again(trial, reas
 
 
 def test_a_busy_worker_does_not_outlive_a_killed_tuner():
-    script = "from servetune.tuner.worker.process import Worker\n"
+    script = "from servetune.tuner.processes.worker import Worker\n"
     script += "Worker('.', 'faulty_host').call('measure', 'hang', None)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as tuner:
         assert tuner.stdout.readline() == b"hanging\n"

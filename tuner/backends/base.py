@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from servetune.kernels.gemm.tiles import Quantization, Shape
-from servetune.tuner.config import Config, ModelConfig
-from servetune.tuner.trial import Failure, Measurement, Trial
+from servetune.tuner.config.schema import Config, ModelConfig
+from servetune.tuner.trials.trial import Failure, Measurement, Trial
 
 Progress = Callable[[float], object]
 Gemms = tuple[tuple[Shape, int], ...]  # those that take a tile, at M=1, with their counts in one step

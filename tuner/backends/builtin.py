@@ -10,10 +10,10 @@ from typing import Any
 from servetune.kernels.gemm.tiles import Activations, Quantization, Shape, Tile
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Progress, Replay
-from servetune.tuner.config import Config, ModelConfig
-from servetune.tuner.console import say
-from servetune.tuner.trial import Environment, Failure, Measurement, RunFailed, SizeCost, Tiles, Trial
-from servetune.tuner.worker.process import Worker, WorkerFault, WorkerGone, WorkerHandle, WorkerLost
+from servetune.tuner.base.console import say
+from servetune.tuner.config.schema import Config, ModelConfig
+from servetune.tuner.processes.worker import Worker, WorkerFault, WorkerGone, WorkerHandle, WorkerLost
+from servetune.tuner.trials.trial import Environment, Failure, Measurement, RunFailed, SizeCost, Tiles, Trial
 
 _MOST_LOSSES = 3
 

@@ -16,12 +16,12 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.pool import Pool, Turns
-from servetune.tuner.config import Config
-from servetune.tuner.console import say
-from servetune.tuner.trial import Environment
-from servetune.tuner.urls import redacted, scrubbed
-from servetune.tuner.worker import process
-from servetune.tuner.worker.process import Worker, WorkerFault, WorkerGone, WorkerLost
+from servetune.tuner.base.console import say
+from servetune.tuner.base.urls import redacted, scrubbed
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes import worker as process
+from servetune.tuner.processes.worker import Worker, WorkerFault, WorkerGone, WorkerLost
+from servetune.tuner.trials.trial import Environment
 
 _POLL_S = 0.5
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from servetune.tuner.backends.base import Backend
-from servetune.tuner.console import say
-from servetune.tuner.worker.process import WorkerGone
+from servetune.tuner.base.console import say
+from servetune.tuner.processes.worker import WorkerGone
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
 _Item = TypeVar("_Item")

@@ -5,14 +5,14 @@ from typing import Any
 
 from servetune.dashboards.terminal import summary
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto
 from servetune.tuner.backends.base import Loaded
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.config import Config, flatten
-from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import succeeded
-from servetune.tuner.job_start import open_job
-from servetune.tuner.trial import Trial
+from servetune.tuner.base.console import progress_bar, results
+from servetune.tuner.config import auto
+from servetune.tuner.config.schema import Config, flatten
+from servetune.tuner.jobs.job import succeeded
+from servetune.tuner.jobs.start import open_job
+from servetune.tuner.trials.trial import Trial
 
 
 def run(given: Mapping[str, Any]) -> None:

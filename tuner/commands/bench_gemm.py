@@ -9,16 +9,16 @@ from typing import Any
 from servetune.dashboards.terminal import summary
 from servetune.kernels.gemm.tiles import Shape
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.analysis.metrics import Metrics
 from servetune.tuner.backends.base import Gemms, Loaded, Replay
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.config import Config
-from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import Job, succeeded
-from servetune.tuner.job_start import open_job
-from servetune.tuner.metrics import Metrics
-from servetune.tuner.spaces.tiles import shapes_to_tune
-from servetune.tuner.tile_search import as_tiles, copy_bandwidth, search_tiles
-from servetune.tuner.trial import Tiles
+from servetune.tuner.base.console import progress_bar, results
+from servetune.tuner.config.schema import Config
+from servetune.tuner.jobs.job import Job, succeeded
+from servetune.tuner.jobs.start import open_job
+from servetune.tuner.search.tiles.space import shapes_to_tune
+from servetune.tuner.search.tiles.trials import as_tiles, copy_bandwidth, search_tiles
+from servetune.tuner.trials.trial import Tiles
 
 Shapes = tuple[tuple[int, int, int], ...]  # (N, K, count)
 

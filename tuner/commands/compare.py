@@ -7,20 +7,22 @@ from typing import Any
 
 from servetune.dashboards.terminal import summary
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto, hydra_app, run_folder
+from servetune.tuner.analysis.comparison import config_difference, metric_changes
+from servetune.tuner.analysis.gates import fixed_gates, junit_xml
+from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.base import Backend, Loaded
-from servetune.tuner.comparison import config_difference, metric_changes
-from servetune.tuner.config import Config
-from servetune.tuner.console import results
-from servetune.tuner.gates import fixed_gates, junit_xml
-from servetune.tuner.job import Job, succeeded
-from servetune.tuner.job_start import open_job
-from servetune.tuner.metrics import derive
-from servetune.tuner.overrides import as_typed
-from servetune.tuner.tile_check import checked_tiles
-from servetune.tuner.tile_table import TileSource
-from servetune.tuner.trial import GateFailed, Measurement, Trial
-from servetune.tuner.validation import EXPECTED, suggestion
+from servetune.tuner.base.console import results
+from servetune.tuner.cli.hydra_app import dispatch as hydra_app
+from servetune.tuner.cli.overrides import as_typed
+from servetune.tuner.config import auto
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.validation import EXPECTED, suggestion
+from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.given_tiles import TileSource
+from servetune.tuner.jobs.job import Job, succeeded
+from servetune.tuner.jobs.start import open_job
+from servetune.tuner.jobs.tile_check import checked_tiles
+from servetune.tuner.trials.trial import GateFailed, Measurement, Trial
 
 _GROUPS = ("model", "draft", "arm", "workload", "backend")
 _SECTIONS = (*_GROUPS, "fault", "parallel", "context", "engine", "kv", "graphs", "gemm")

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto
-from servetune.tuner.config import Config
-from servetune.tuner.console import progress_bar, say
-from servetune.tuner.gates import paired_gates
-from servetune.tuner.job import Job, succeeded
-from servetune.tuner.judge import Judge, Judged, open_judged_job
-from servetune.tuner.metrics import derive
-from servetune.tuner.overrides import as_typed, quoted
-from servetune.tuner.reference import counts_of
-from servetune.tuner.spaces.graphs import sizes_above
-from servetune.tuner.trial import Failure, RunFailed, Trial
+from servetune.tuner.analysis.gates import paired_gates
+from servetune.tuner.analysis.metrics import derive
+from servetune.tuner.analysis.reference import counts_of
+from servetune.tuner.base.console import progress_bar, say
+from servetune.tuner.cli.overrides import as_typed, quoted
+from servetune.tuner.config import auto
+from servetune.tuner.config.graph_lists import sizes_above
+from servetune.tuner.config.schema import Config
+from servetune.tuner.jobs.job import Job, succeeded
+from servetune.tuner.jobs.judge import Judge, Judged, open_judged_job
+from servetune.tuner.trials.trial import Failure, RunFailed, Trial
 
 _SIZE_ATTEMPTS = 4
 _GROUPS = {"arm.name": "arm", "draft.name": "draft"}

@@ -10,11 +10,13 @@ from typing import Any
 import servetune
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.stored_config import StoredConfig
-from servetune.tuner import auto, hydra_app, run_folder
 from servetune.tuner.backends.builtin import expand_head
-from servetune.tuner.combinations import check_ranks
-from servetune.tuner.config import UNMEASURED, Config, flatten
-from servetune.tuner.console import results, say
+from servetune.tuner.base.console import results, say
+from servetune.tuner.cli.hydra_app import dispatch as hydra_app
+from servetune.tuner.cli.overrides import as_typed
+from servetune.tuner.config import auto
+from servetune.tuner.config.combinations import check_ranks
+from servetune.tuner.config.schema import UNMEASURED, Config, flatten
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import (
     EXPORTERS,
@@ -26,7 +28,7 @@ from servetune.tuner.exports.engines import (
 )
 from servetune.tuner.exports.heads import servable_head
 from servetune.tuner.exports.source import Source, exportable
-from servetune.tuner.overrides import as_typed
+from servetune.tuner.jobs import run_folder
 
 PROVENANCE_FORMAT = 1
 # What may differ where the config is deployed.

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from servetune.tuner import auto, run_folder
 from servetune.tuner.backends.builtin import expand_head
-from servetune.tuner.console import results
+from servetune.tuner.base.console import results
+from servetune.tuner.config import auto
+from servetune.tuner.jobs import run_folder
 
 
 def run(given: Mapping[str, Any]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.kv.geometry import KVGeometry
 from servetune.runtime.parallel.layout import Indivisible, Layout, Shard
-from servetune.tuner import auto
-from servetune.tuner.console import results
+from servetune.tuner.base.console import results
+from servetune.tuner.config import auto
 
 
 def run(given: Mapping[str, Any]) -> None:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from servetune.tuner import run_folder
-from servetune.tuner.console import progress_bar
-from servetune.tuner.job import succeeded
-from servetune.tuner.judge import open_judged_job
+from servetune.tuner.base.console import progress_bar
+from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.job import succeeded
+from servetune.tuner.jobs.judge import open_judged_job
 
 
 def run(given: Mapping[str, Any]) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 
 from servetune.dashboards.report import report_files, sweep_report_files
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto, hydra_app, run_folder
-from servetune.tuner.console import results
+from servetune.tuner.base.console import results
+from servetune.tuner.cli.hydra_app import dispatch as hydra_app
+from servetune.tuner.config import auto
+from servetune.tuner.jobs import run_folder
 
 
 def run(given: Mapping[str, Any]) -> None:

@@ -5,12 +5,12 @@ from contextlib import closing
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto
-from servetune.tuner.console import results
-from servetune.tuner.runs import Outbox
+from servetune.tuner.base.console import results
+from servetune.tuner.config import auto
 from servetune.tuner.stores.database import Database, store_file
-from servetune.tuner.tracking import TrackingServer
-from servetune.tuner.trial import RunFailed
+from servetune.tuner.tracking.mlflow_server import TrackingServer
+from servetune.tuner.tracking.runs import Outbox
+from servetune.tuner.trials.trial import RunFailed
 
 
 def run(given: Mapping[str, Any]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from servetune.dashboards.terminal import summary
+from servetune.tuner.analysis.metrics import Metrics
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.console import progress_bar, results
-from servetune.tuner.job import succeeded
-from servetune.tuner.job_start import open_job
-from servetune.tuner.metrics import Metrics
+from servetune.tuner.base.console import progress_bar, results
+from servetune.tuner.jobs.job import succeeded
+from servetune.tuner.jobs.start import open_job
 
 
 def run(given: Mapping[str, Any]) -> None:

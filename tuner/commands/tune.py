@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto, run_folder
-from servetune.tuner.console import progress_bar
-from servetune.tuner.contest import Contest, Duel, Verdict
+from servetune.tuner.analysis.gates import is_fixed
+from servetune.tuner.analysis.objectives import OBJECTIVES, binding_limits, pareto_front, score_of
+from servetune.tuner.base.console import progress_bar
+from servetune.tuner.config import auto
 from servetune.tuner.exports.native import best_yaml
-from servetune.tuner.gates import is_fixed
-from servetune.tuner.job import Job, succeeded
-from servetune.tuner.judge import Judge, Judged, open_judged_job
-from servetune.tuner.objectives import OBJECTIVES, binding_limits, pareto_front, score_of
-from servetune.tuner.serving_search import ServingSearch
-from servetune.tuner.shortlist import distinct_there, moved_to_its_engine
-from servetune.tuner.spaces.serving import Knobs, Traffic
-from servetune.tuner.standings import Scored, Standings
-from servetune.tuner.tile_plan import TilePlan, plan_tiles
-from servetune.tuner.tile_search import as_tiles
-from servetune.tuner.trial import Failure, GateFailed, Measurement, Trial
+from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.job import Job, succeeded
+from servetune.tuner.jobs.judge import Judge, Judged, open_judged_job
+from servetune.tuner.search.serving.contest import Contest, Duel, Verdict
+from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine
+from servetune.tuner.search.serving.space import Knobs, Traffic
+from servetune.tuner.search.serving.standings import Scored, Standings
+from servetune.tuner.search.serving.tile_plan import TilePlan, plan_tiles
+from servetune.tuner.search.serving.trials import ServingSearch
+from servetune.tuner.search.tiles.trials import as_tiles
+from servetune.tuner.trials.trial import Failure, GateFailed, Measurement, Trial
 
 _UNCONFIRMED = "The search was interrupted. This is its best trial so far, and no gain has been confirmed."
 

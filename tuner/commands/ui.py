@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto
-from servetune.tuner.console import say
-from servetune.tuner.tracking import serve_ui, store_file
+from servetune.tuner.base.console import say
+from servetune.tuner.config import auto
+from servetune.tuner.tracking.mlflow_server import serve_ui, store_file
 
 
 def run(given: Mapping[str, Any]) -> None:

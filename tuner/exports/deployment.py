@@ -7,7 +7,7 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from servetune.kernels.gemm.tiles import Quantization
-from servetune.tuner.config import Config, ParallelConfig
+from servetune.tuner.config.schema import Config, ParallelConfig
 from servetune.tuner.exports.heads import Head
 
 HOST = "127.0.0.1"

@@ -9,12 +9,12 @@ import yaml
 from packaging.version import InvalidVersion, Version
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import run_folder
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
 from servetune.tuner.exports.sglang import SGLANG
 from servetune.tuner.exports.trtllm import TRTLLM
 from servetune.tuner.exports.vllm import VLLM
+from servetune.tuner.jobs import run_folder
 
 EXPORTERS = {exporter.name: exporter for exporter in (TRTLLM, VLLM, SGLANG)}
 

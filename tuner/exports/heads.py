@@ -8,8 +8,8 @@ from pathlib import Path
 
 from servetune.runtime.drafts.head_keys import COMPACT_KEY, declared_taps, with_taps
 from servetune.runtime.weights.files import ModelFiles
-from servetune.tuner import run_folder
-from servetune.tuner.config import DraftConfig
+from servetune.tuner.config.schema import DraftConfig
+from servetune.tuner.jobs import run_folder
 
 
 @dataclass(frozen=True)

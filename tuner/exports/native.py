@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from servetune.tuner.config import UNMEASURED, Config
+from servetune.tuner.config.schema import UNMEASURED, Config
 
 _HEADER = """\
 # Run this with: servetune measure --config-dir THIS_FOLDER --config-name {name}

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import auto, run_folder
-from servetune.tuner.config import Config
-from servetune.tuner.spaces.serving import Knobs
+from servetune.tuner.config import auto
+from servetune.tuner.config.schema import Config
+from servetune.tuner.jobs import run_folder
+from servetune.tuner.search.serving.space import Knobs
 
 _CPU_WARNING = (
     "This config was measured on a CPU. Its graph sizes, draft length and limits do not carry over to a GPU. "

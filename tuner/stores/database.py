@@ -15,10 +15,10 @@ from sqlalchemy import Connection, Executable, Row, create_engine, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.urls import redacted, scrubbed
+from servetune.tuner.search.sampling.study import StudyStore
 from servetune.tuner.stores.sqlite import create_once
-from servetune.tuner.studies import StudyStore
-from servetune.tuner.trial import RunFailed
-from servetune.tuner.urls import redacted, scrubbed
+from servetune.tuner.trials.trial import RunFailed
 
 VERSION_TABLE = "servetune_version"
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, fields
 from sqlalchemy import ColumnElement, Table, and_, insert, select
 
 from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.tuner.jobs.given_tiles import Origin
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import tile_timings, tuned_tiles
-from servetune.tuner.tile_table import Origin
-from servetune.tuner.trial import Failure
+from servetune.tuner.trials.trial import Failure
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from servetune.tuner.traffic.prompt import Prompt
 
 
 def _rows(name: str) -> list[tuple[int, Any]]:
-    lines = files("servetune.tuner").joinpath(f"data/{name}.jsonl").read_bytes().splitlines()
+    lines = files("servetune.tuner.traffic").joinpath(f"data/{name}.jsonl").read_bytes().splitlines()
     return list(enumerate(map(json.loads, lines), 1))
 
 

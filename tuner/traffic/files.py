@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.files import reading
 from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.traffic.rows import Names, read_rows, row_word
-from servetune.tuner.user_files import reading
 
 _FORMS = (
     "Give each request a prompt, prompt_token_ids, messages or conversations; "

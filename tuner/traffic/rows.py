@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner import user_files
+from servetune.tuner.base import files as user_files
 
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50  # lines

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.request import Request
-from servetune.tuner.config import MAX_RANDOM_TOKENS, Config, WorkloadConfig
+from servetune.tuner.config.schema import MAX_RANDOM_TOKENS, Config, WorkloadConfig
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
 from servetune.tuner.traffic.files import TrafficFile, read_traffic
 from servetune.tuner.traffic.prompt import Chat, Prompt

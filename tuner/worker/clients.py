@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from servetune.runtime.scheduling.request import Request
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trial import RequestRecord
-from servetune.tuner.worker.loop import Report
+from servetune.tuner.trials.trial import RequestRecord
 
 _LONGEST_SLEEP_S = 0.1
 

@@ -9,14 +9,14 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.scheduling.pages import pages_for
 from servetune.tuner.backends.base import EngineSpeed
-from servetune.tuner.config import Config
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import build_conversations
-from servetune.tuner.trial import Trial
+from servetune.tuner.trials.trial import Trial
 from servetune.tuner.worker.clients import Server, run_clients
-from servetune.tuner.worker.engines import decoding_role
 from servetune.tuner.worker.fit import check_fit
-from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.ranks import RankGroup
+from servetune.tuner.worker.specs import decoding_role
 
 
 def _context(config: Config, source: ModelSource) -> int:

@@ -19,8 +19,8 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.layout import Indivisible, Layout
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.weights.shards import Placement, ShapesOnly
-from servetune.tuner.config import Config, Seats
-from servetune.tuner.worker.engines import KV_DTYPES, Role, head_files
+from servetune.tuner.config.schema import Config, Seats
+from servetune.tuner.worker.specs import KV_DTYPES, Role, head_files
 
 _MOST_RANKS = 64  # that a message offers
 

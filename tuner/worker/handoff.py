@@ -17,12 +17,12 @@ from servetune.runtime.disaggregated.channel import (
 )
 from servetune.runtime.disaggregated.roles import serve_context
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.config import Config
-from servetune.tuner.trial import Trial
-from servetune.tuner.worker.engines import context_role
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.worker import Worker
+from servetune.tuner.trials.trial import Trial
 from servetune.tuner.worker.fit import check_fit
-from servetune.tuner.worker.process import Worker
 from servetune.tuner.worker.ranks import Rank, RankGroup
+from servetune.tuner.worker.specs import context_role
 
 
 class ContextRole:

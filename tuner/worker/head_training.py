@@ -10,15 +10,15 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.scheduling.request import Request
 from servetune.runtime.training.distillation import Distillation, TrainingSettings
-from servetune.tuner.config import Config
-from servetune.tuner.spaces.graphs import default_sizes
+from servetune.tuner.config.graph_lists import default_sizes
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.bundled import gsm8k_training_prompts
 from servetune.tuner.traffic.files import read_traffic
 from servetune.tuner.traffic.workloads import check_fits, token_ids
-from servetune.tuner.trial import Trial
-from servetune.tuner.worker.engines import Engines, decoding_role
+from servetune.tuner.trials.trial import Trial
 from servetune.tuner.worker.fit import check_fit
-from servetune.tuner.worker.loop import Report
+from servetune.tuner.worker.specs import Engines, decoding_role
 
 # Requests start together in waves. Topping a wave up would turn most steps into eager prefill steps.
 _WAVE = {"cuda": 1024, "cpu": 32}

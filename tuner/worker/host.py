@@ -25,17 +25,17 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.backends.base import EngineSpeed, Gemms, GroupedSpeed, Loaded, Replay
-from servetune.tuner.config import Config, ModelConfig
+from servetune.tuner.config.schema import Config, ModelConfig
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import workload_notes
-from servetune.tuner.trial import Environment, Failure, Measurement, SizeCost, Tiles, Trial
+from servetune.tuner.trials.trial import Environment, Failure, Measurement, SizeCost, Tiles, Trial
 from servetune.tuner.worker.engine_bench import bench_engine, check_bench
-from servetune.tuner.worker.engines import Engines
 from servetune.tuner.worker.fit import Outline
 from servetune.tuner.worker.handoff import ContextRole
 from servetune.tuner.worker.head_training import HeadTraining
-from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.ranks import Rank, RankGroup, sharing_the_cores
 from servetune.tuner.worker.serving import Serving
+from servetune.tuner.worker.specs import Engines
 
 
 class Host:

@@ -1,6 +1,6 @@
 from multiprocessing.connection import Connection
 
-from servetune.tuner.worker.loop import Report, answer_calls
+from servetune.tuner.processes.loop import Report, answer_calls
 
 
 def _make_host(report: Report, connection: Connection) -> object:

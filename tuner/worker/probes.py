@@ -11,12 +11,12 @@ from servetune.runtime.linear.layers import Gemm, NativeGemm
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
-from servetune.tuner.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
-from servetune.tuner.config import Config
+from servetune.tuner.analysis.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trial import RequestRecord
-from servetune.tuner.worker.engines import KV_DTYPES
-from servetune.tuner.worker.loop import Report
+from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.worker.specs import KV_DTYPES
 
 _LOGIT_ROWS = 256  # at a time, since a row is as wide as the vocabulary
 

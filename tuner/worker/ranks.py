@@ -16,12 +16,12 @@ from servetune.runtime.engine.loop import Engine
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.tools.step_costs import step_costs
-from servetune.tuner.config import Config, ProbesConfig, Seats
-from servetune.tuner.trial import RequestRecord, Trial
-from servetune.tuner.worker.engines import Engines, Role
-from servetune.tuner.worker.loop import Report, give_up
+from servetune.tuner.config.schema import Config, ProbesConfig, Seats
+from servetune.tuner.processes.loop import Report, give_up
+from servetune.tuner.processes.worker import Worker, WorkerFault
+from servetune.tuner.trials.trial import RequestRecord, Trial
 from servetune.tuner.worker.probes import Probes
-from servetune.tuner.worker.process import Worker, WorkerFault
+from servetune.tuner.worker.specs import Engines, Role
 
 _GRACE_S = 5  # for this process to notice by itself that a rank is gone
 

@@ -15,16 +15,25 @@ from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
 from servetune.runtime.linear.layers import Gemm, GemmRoutes, TritonGemm, triton_obstacle
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.backends.base import Loaded
-from servetune.tuner.config import Config
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import arrival_times, build_conversations, prompts_digest, warm_up_of
-from servetune.tuner.trial import Environment, Failure, GemmUse, KVUse, Measurement, SizeCost, Steps, Trial
+from servetune.tuner.trials.trial import (
+    Environment,
+    Failure,
+    GemmUse,
+    KVUse,
+    Measurement,
+    SizeCost,
+    Steps,
+    Trial,
+)
 from servetune.tuner.worker.clients import Server, run_clients
-from servetune.tuner.worker.engines import context_role, decoding_role, generation_role_type
 from servetune.tuner.worker.fit import Outline, check_fit
 from servetune.tuner.worker.handoff import ContextProcess
-from servetune.tuner.worker.loop import Report
 from servetune.tuner.worker.probes import Probes
 from servetune.tuner.worker.ranks import Rank, RankGroup
+from servetune.tuner.worker.specs import context_role, decoding_role, generation_role_type
 
 
 class Serving:

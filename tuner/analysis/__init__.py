@@ -1,0 +1,1 @@
+"""From measurements to metrics, gains and gates."""

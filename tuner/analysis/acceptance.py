@@ -1,0 +1,132 @@
+"""Acceptance from pooled counts: rate = accepted / drafted, and length = 1 + accepted / rounds.
+
+Rounds within a conversation are not independent, so every interval treats the conversation as its unit.
+Where a server counts whole blocks of conversations, the block is the unit.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import stats
+
+from servetune.runtime.scheduling.request import EAGER, Round
+from servetune.tuner.trials.trial import Measurement, RequestRecord, Tally
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    rounds: int
+    length: float
+    rate: float
+    length_interval: tuple[float, float] | None  # 95%; None for a single conversation
+    rate_interval: tuple[float, float] | None
+
+
+def ratio_influence(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
+    """Each unit's first-order effect on log(sum / sum). Their standard error is that of the log ratio."""
+    return numerators / numerators.mean() - denominators / denominators.mean()
+
+
+class Counted(Protocol):
+    @property
+    def conversation(self) -> int: ...
+    @property
+    def rounds(self) -> Sequence[Round]: ...
+    @property
+    def tally(self) -> Tally | None: ...
+
+
+def _tokens_and_rounds(request: Counted, keep: Callable[[Round], bool] | None = None) -> tuple[int, int]:
+    if request.tally and not keep:
+        return request.tally.rounds + request.tally.accepted, request.tally.rounds
+    kept = list(filter(keep, request.rounds))
+    return sum(1 + r.accepted for r in kept), len(kept)
+
+
+def paired_units(ours: Sequence[Counted], theirs: Sequence[Counted]) -> dict[int, np.ndarray]:
+    """Our tokens and rounds, then theirs, in the smallest units that both runs have counted."""
+    conversations = sorted({request.conversation for request in ours})
+    joined: set[int] = set()  # to the conversation before
+    uncounted: set[int] = set()
+    for side in (ours, theirs):
+        if spans := [range(r.conversation, r.conversation + r.tally.conversations) for r in side if r.tally]:
+            joined.update(*(span[1:] for span in spans))
+            uncounted |= set(conversations).difference(*spans)
+    unit_of: dict[int, int] = {}
+    for conversation in conversations:
+        unit_of[conversation] = unit_of[conversation - 1] if conversation in joined else conversation
+    units = {unit: [0, 0, 0, 0] for unit in unit_of.values()}
+    for offset, side in ((0, ours), (2, theirs)):
+        for request in side:
+            for column, count in enumerate(_tokens_and_rounds(request), offset):
+                units[unit_of[request.conversation]][column] += count
+    left_out = {unit_of[conversation] for conversation in uncounted}
+    return {unit: np.array(counts, float) for unit, counts in units.items() if unit not in left_out}
+
+
+def pooled(
+    requests: Iterable[RequestRecord], draft_length: int, keep: Callable[[Round], bool] | None = None
+) -> Acceptance | None:
+    """None if no round is kept. A server's counts cannot be filtered, so with `keep` they give None."""
+    counts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for request in requests:
+        counts[request.conversation].append(_tokens_and_rounds(request, keep))
+    tokens, rounds = (np.array([sum(pair[i] for pair in unit) for unit in counts.values()]) for i in (0, 1))
+    if not rounds.any():
+        return None
+    tokens, rounds = tokens[rounds > 0], rounds[rounds > 0]
+    length = float(tokens.sum() / rounds.sum())
+    lengths = rates = None
+    if len(rounds) > 1:
+        margin = float(
+            stats.t.ppf(0.975, len(rounds) - 1) * length * stats.sem(ratio_influence(tokens, rounds))
+        )
+        lengths = max(length - margin, 1.0), min(length + margin, 1.0 + draft_length)
+        rates = (lengths[0] - 1) / draft_length, (lengths[1] - 1) / draft_length
+    return Acceptance(int(rounds.sum()), length, (length - 1) / draft_length, lengths, rates)
+
+
+def size_name(graph_size: int) -> str:
+    return "eager" if graph_size == EAGER else str(graph_size)
+
+
+def breakdown(measurement: Measurement, concurrency: int) -> dict[str, Any]:
+    """The `acceptance` section of a result."""
+    requests, draft_length = measurement.requests, measurement.draft_length
+    rounds = [r for request in requests for r in request.rounds]
+
+    def part(of: Sequence[RequestRecord] = requests, keep: Callable[[Round], bool] | None = None) -> Any:
+        found = pooled(of, draft_length, keep)
+        return found and asdict(found)
+
+    def at_size(size: int) -> Any:
+        return part(keep=lambda r: r.graph_size == size)
+
+    in_blocks = any(request.tally and request.tally.conversations > 1 for request in requests)
+    by_time = [] if in_blocks else sorted(requests, key=lambda request: request.sent_s)
+    return {
+        "overall": part(),
+        "by_position": _by_position(measurement),
+        "by_graph_size": {size_name(size): at_size(size) for size in sorted({r.graph_size for r in rounds})},
+        "first_round": part(by_time[:concurrency]),
+        "steady_state": part(by_time[concurrency:]),
+        "first_step": part(keep=lambda r: r.position == 1),
+        "later_steps": part(keep=lambda r: r.position > 1),
+    }
+
+
+def _by_position(measurement: Measurement) -> list[float]:
+    """The share of rounds that accept each draft. Empty if a server does not say."""
+    requests, positions = measurement.requests, range(measurement.draft_length)
+    tallies = [request.tally for request in requests if request.tally]
+    accepted = [r.accepted for request in requests for r in request.rounds]
+    rounds = len(accepted) + sum(tally.rounds for tally in tallies)
+    if not rounds or any(tally.accepted and not tally.by_position for tally in tallies):
+        return []
+    return [
+        (sum(count > i for count in accepted) + sum(sum(t.by_position[i : i + 1]) for t in tallies)) / rounds
+        for i in positions
+    ]

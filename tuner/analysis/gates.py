@@ -1,0 +1,153 @@
+"""Fixed limits, and paired tests of a run's counts against a reference's."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+import numpy as np
+from scipy import stats
+
+from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
+from servetune.tuner.analysis.metrics import Metrics
+from servetune.tuner.analysis.reference import Counts
+from servetune.tuner.config.schema import GatesConfig
+
+_MIN_CONVERSATIONS = 3
+_MIN_ROUNDS = 12
+# A test that passes proves its size healthy only if it rules out a drop this large.
+_COLLAPSE = 0.15
+
+# By conversation: tokens and rounds in the run, then tokens and rounds in the reference.
+_Tally = Mapping[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    passed: bool
+    value: float | None
+    limit: float  # the lowest value that passes; the highest, if the name starts with max_
+    reference: float | None = None
+    graph_size: int | None = None
+    conclusive: bool = True
+
+    @property
+    def drop(self) -> float:
+        return 1 - self.value / self.reference if self.reference and self.value is not None else 0.0
+
+    @property
+    def miss(self) -> float:
+        """How far the value lies on the wrong side of the limit, as a share of it. 0 if it passed."""
+        if self.passed:
+            return 0.0
+        return 1.0 if self.value is None else abs(self.value - self.limit) / (self.limit or 1)
+
+    def __str__(self) -> str:
+        value = "not measured" if self.value is None else f"{self.value:.3f}"
+        against = "" if self.reference is None else f" (the reference has {self.reference:.3f})"
+        return f"{self.name} is {value}, and its limit is {self.limit:.3f}{against}"
+
+
+def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
+    """A key is min_ or max_, and then the name of its metric."""
+    gates = []
+    for key, limit in config:
+        side, _, metric = key.partition("_")
+        # Only a server can fail a request and go on.
+        applies = metric in metrics or key != "max_failed_requests"
+        if side in ("min", "max") and limit is not None and applies:
+            value = metrics.get(metric)
+            passed = value is not None and (value >= limit if side == "min" else value <= limit)
+            gates.append(Gate(key, passed, value, limit))
+    return gates
+
+
+def is_fixed(gate: Gate) -> bool:
+    return gate.name in GatesConfig.model_fields
+
+
+def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence[Counts]) -> list[Gate]:
+    """They share `alpha`: half for overall acceptance, a quarter for all sizes, a quarter for accuracy."""
+    pairs = list(zip(run, reference, strict=True))
+    overall = paired_units(run, reference)
+    by_size = {size: tally for size, tally in sorted(_tallies_by_size(pairs).items()) if _is_enough(tally)}
+    gates = [_length_test(overall, config.tolerance, config.alpha / 2, None)] if _is_enough(overall) else []
+    gates += [
+        _length_test(t, config.tolerance, config.alpha / 4 / len(by_size), s) for s, t in by_size.items()
+    ]
+    if all(ours.correct is not None and theirs.correct is not None for ours, theirs in pairs):
+        gates.append(_accuracy_test(pairs, config.alpha / 4))
+    return gates
+
+
+def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _Tally]:
+    """Sets each round against the rounds that the reference spent on the very same tokens.
+
+    Small graphs serve the tail of a run, where answers are long and easy to draft. Comparing whole
+    requests would take that for an effect of the size, so only text that both runs share counts.
+    """
+    tallies: dict[int, dict[int, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
+    for ours, theirs in pairs:
+        if ours.prompt != theirs.prompt:
+            continue
+        differing = (i for i, (a, b) in enumerate(zip(ours.output, theirs.output, strict=False)) if a != b)
+        shared = next(differing, min(len(ours.output), len(theirs.output)))
+        cost = {r.position + i: 1 / (1 + r.accepted) for r in theirs.rounds for i in range(1 + r.accepted)}
+        for position, accepted, size in ours.rounds:
+            tokens = range(position, position + 1 + accepted)
+            if tokens[-1] < shared and all(token in cost for token in tokens):
+                tallies[size][ours.conversation] += [
+                    len(tokens),
+                    1,
+                    len(tokens),
+                    sum(map(cost.__getitem__, tokens)),
+                ]
+    return dict(tallies)
+
+
+def _is_enough(tally: _Tally) -> bool:
+    counts = np.array(list(tally.values()))
+    return len(counts) >= _MIN_CONVERSATIONS and bool(counts.sum(0).min() >= _MIN_ROUNDS)
+
+
+def _length_test(tally: _Tally, tolerance: float, alpha: float, graph_size: int | None) -> Gate:
+    """A one-sided paired t test that the log ratio of the pooled lengths is below the tolerated drop."""
+    tokens, rounds, their_tokens, their_rounds = np.array(list(tally.values())).T
+    value, reference = float(tokens.sum() / rounds.sum()), float(their_tokens.sum() / their_rounds.sum())
+    error = stats.sem(ratio_influence(tokens, rounds) - ratio_influence(their_tokens, their_rounds))
+    shrink = math.exp(-stats.t.ppf(1 - alpha, len(tally) - 1) * error)
+    limit = reference * (1 - tolerance) * shrink
+    passed = value >= limit * (1 - 1e-12)  # equal counts must pass at zero tolerance, whatever the rounding
+    conclusive = not passed or value * shrink > reference * (1 - _COLLAPSE)
+    name = "acceptance_length" if graph_size is None else f"acceptance_length/{size_name(graph_size)}"
+    return Gate(name, passed, value, limit, reference, graph_size, conclusive)
+
+
+def _accuracy_test(pairs: Sequence[tuple[Counts, Counts]], alpha: float) -> Gate:
+    """McNemar's exact test: among questions that only one run gets right, each is as likely to be it."""
+    gained = sum(bool(ours.correct and not theirs.correct) for ours, theirs in pairs)
+    lost = sum(bool(theirs.correct and not ours.correct) for ours, theirs in pairs)
+    theirs_right = sum(bool(theirs.correct) for _, theirs in pairs)
+    fewest_gained = int(stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
+    right, limit = theirs_right + gained - lost, max(theirs_right + 2 * fewest_gained - gained - lost, 0)
+    return Gate(
+        "gsm8k_accuracy", right >= limit, right / len(pairs), limit / len(pairs), theirs_right / len(pairs)
+    )
+
+
+def junit_xml(gates: Sequence[Gate], provisional: bool) -> str:
+    failures = sum(not gate.passed for gate in gates)
+    suites = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        suites, "testsuite", name="servetune", tests=str(len(gates)), failures=str(failures)
+    )
+    properties = ElementTree.SubElement(suite, "properties")
+    ElementTree.SubElement(properties, "property", name="provisional", value=str(provisional).lower())
+    for gate in gates:
+        case = ElementTree.SubElement(suite, "testcase", classname="servetune.gates", name=gate.name)
+        if not gate.passed:
+            ElementTree.SubElement(case, "failure", message=str(gate))
+    ElementTree.indent(suites)
+    return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"

@@ -1,0 +1,108 @@
+"""reference.json: a run's per-request counts, for a later run to be tested against."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from servetune.runtime.base.errors import BadInput
+from servetune.runtime.scheduling.request import Round
+from servetune.tuner.base.files import read_text
+from servetune.tuner.config.schema import Config, Frozen
+from servetune.tuner.config.validation import first_problem
+from servetune.tuner.traffic.workloads import digest
+from servetune.tuner.trials.trial import Measurement, Tally
+
+REFERENCE_FILE = "reference.json"
+
+
+class Counts(Frozen):
+    conversation: int
+    prompt: str  # a digest
+    output: tuple[int, ...]
+    rounds: tuple[Round, ...]
+    correct: bool | None
+    tally: Tally | None = None
+
+
+def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
+    return tuple(
+        Counts.model_construct(  # these need no validation, which is slow
+            conversation=request.conversation,
+            prompt=digest(request.prompt_token_ids),
+            output=tuple(request.output_token_ids),
+            rounds=request.rounds,
+            correct=request.correct,
+            tally=request.tally,
+        )
+        for request in measurement.requests
+    )
+
+
+def conditions_of(config: Config, prompts_digest: str) -> dict[str, Any]:
+    """What two runs must share for their counts to be comparable. The prompts come last, as the vaguest."""
+    workload = config.workload
+    sampled = {"workload.top_p": workload.top_p, "seed": config.seed} if workload.temperature else {}
+    return {
+        # A running server shows its own only once it has been measured.
+        **({} if config.backend.url else {"draft.length": config.draft.tokens}),
+        "workload.temperature": workload.temperature,
+        **sampled,
+        "workload.ignore_eos": workload.ignore_eos,
+        "workload.max_tokens": workload.max_tokens,
+        "workload.requests": workload.requests,
+        "prompts": prompts_digest,
+    }
+
+
+class Reference(Frozen):
+    format: Literal[1]
+    conditions: dict[str, Any]
+    made_with: dict[str, str]  # for the reader only
+    fault: str
+    passed: bool
+    requests: tuple[Counts, ...]
+
+    @classmethod
+    def of(cls, config: Config, prompts_digest: str, measurement: Measurement, passed: bool) -> "Reference":
+        return cls(
+            format=1,
+            conditions=conditions_of(config, prompts_digest) | {"draft.length": measurement.draft_length},
+            made_with={
+                "model": config.model.path,
+                "quantization": config.model.quantization,
+                "draft": config.draft.path or config.draft.name,
+                "arm": config.arm.name,
+                "concurrency": str(config.workload.concurrency),
+                "graphs": str(config.graphs),
+                "backend": measurement.environment.backend,
+                "device": measurement.environment.device,
+                "dtype": config.model.dtype,
+            },
+            fault=config.fault,
+            passed=passed,
+            requests=counts_of(measurement),
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Reference":
+        file = folder if folder.is_file() else folder / REFERENCE_FILE
+        try:
+            reference = cls.model_validate_json(read_text(file, "gates.reference"))
+        except ValidationError as error:
+            cause = f"is not a reference of format 1 ({first_problem(error)})"
+        else:
+            if reference.fault == "none" and reference.passed:
+                return reference
+            cause = "failed its gates" if reference.fault == "none" else f"ran with fault={reference.fault}"
+        raise BadInput(f"gates.reference: {file} {cause}. Name the folder of a healthy `measure` run.")
+
+    def check_comparable(self, conditions: dict[str, Any]) -> None:
+        for key, value in conditions.items():
+            if (theirs := self.conditions.get(key)) != value:
+                difference = (
+                    "other prompts" if key == "prompts" else f"{key}={theirs}, and this run has {value}"
+                )
+                raise BadInput(
+                    f"gates.reference was made with {difference}. Match it, or measure a new reference."
+                )

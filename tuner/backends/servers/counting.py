@@ -1,0 +1,68 @@
+"""Acceptance from a server's totals, which say what a set of requests accepted only if it ran alone."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise, zip_longest
+
+from servetune.tuner.backends.servers.clients import Clients
+from servetune.tuner.backends.servers.endpoint import Endpoint
+from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.trials.trial import RequestRecord, Tally
+
+_SETTLE_S, _SETTLE_POLLS = 0.05, 40
+# Some steps carry no drafts, as after a preemption. Far fewer tokens than were served mean a reset.
+_LEAST_COUNTED = 0.8
+_ATTEMPTS = 2
+
+
+async def settled_counters(endpoint: Endpoint) -> Tally | None:
+    """An engine may count a step a little after it has sent that step's tokens."""
+    latest = await endpoint.counters()
+    for _ in range(_SETTLE_POLLS if latest else 0):
+        await asyncio.sleep(_SETTLE_S)
+        if latest == (latest := await endpoint.counters()):
+            break
+    return latest
+
+
+def difference(before: Tally | None, after: Tally | None, records: Sequence[RequestRecord]) -> Tally | None:
+    """None if the counters were reset, or also counted other requests, or a request failed."""
+    if not after or any(record.failure for record in records):
+        return None
+    before = before or Tally(0, 0, 0)
+    rounds, accepted, drafted = (
+        getattr(after, n) - getattr(before, n) for n in ("rounds", "accepted", "drafted")
+    )
+    by_position = tuple(a - b for a, b in zip_longest(after.by_position, before.by_position, fillvalue=0))
+    if min(rounds, accepted, drafted, *by_position) < 0:
+        return None
+    # A request's first token needs no round. Its last round may overshoot, and one more may be under way.
+    served = sum(max(record.output_length - 1, 0) for record in records)
+    spare = 2 * len(records) * (1 + (drafted / rounds if rounds else 0))
+    if not _LEAST_COUNTED * served <= rounds + accepted <= served + spare:
+        return None
+    return Tally(rounds, accepted, drafted, by_position, len({record.conversation for record in records}))
+
+
+async def count_in_blocks(
+    clients: Clients, conversations: Sequence[Conversation], blocks: int
+) -> dict[int, Tally]:
+    """By each block's first conversation. The server drains between blocks, so this pass is not timed."""
+    edges = sorted({len(conversations) * index // blocks for index in range(blocks + 1)})
+    tallies, before = {}, await settled_counters(clients.endpoint)
+    for first, end in pairwise(edges):
+        for _ in range(_ATTEMPTS):
+            records = await clients.run(conversations[first:end], first_number=first)
+            after = await settled_counters(clients.endpoint)
+            tally, before = difference(before, after, records), after
+            if tally:
+                tallies[first] = tally
+                break
+    return tallies
+
+
+def with_tallies(records: Sequence[RequestRecord], tallies: dict[int, Tally]) -> list[RequestRecord]:
+    """Each goes on its block's first request."""
+    left = dict(tallies)
+    return [replace(record, tally=left.pop(record.conversation, None)) for record in records]

@@ -1,0 +1,108 @@
+"""Where the engines' HTTP interfaces part from OpenAI's, and how each counts accepted drafts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client.samples import Sample
+
+from servetune.tuner.trials.trial import Tally
+
+Samples = Mapping[str, list[Sample]]  # by name
+
+
+@dataclass(frozen=True)
+class Dialect:
+    title: str
+    ready_path: str = "/health"
+    version_path: str | None = "/version"
+    metrics_path: str | None = "/metrics"
+    extra_fields: Mapping[str, Any] = field(default_factory=dict)
+    takes_cache_salt: bool = False
+    of_request: Callable[[Mapping[str, Any]], Tally | None] = lambda _: None  # from one chunk of a stream
+    of_server: Callable[[Samples], Tally | None] = lambda _: None  # since it started
+
+
+def _from_histogram(histogram: list[int], steps: int, accepted: int, drafted: int) -> Tally:
+    """`histogram` holds the steps that accepted 0, 1, 2... drafts."""
+    by_position = tuple(sum(histogram[position:]) for position in range(1, len(histogram)))
+    return Tally(int(steps), int(accepted), int(drafted), by_position)
+
+
+def _total(samples: Samples, name: str) -> int:
+    """Over all labels, such as the engines of a data-parallel server."""
+    return round(sum(sample.value for sample in samples.get(name, ())))
+
+
+def _by_label(samples: Samples, name: str, label: str) -> tuple[int, ...]:
+    values = [(int(sample.labels[label]), sample.value) for sample in samples.get(name, ())]
+    positions = range(max((position + 1 for position, _ in values), default=0))
+    return tuple(round(sum(value for at, value in values if at == position)) for position in positions)
+
+
+def _vllm_request(chunk: Mapping[str, Any]) -> Tally | None:
+    found = (chunk.get("metrics") or {}).get("speculative_decoding")
+    keys = "acceptance_histogram", "num_spec_steps", "num_accepted_draft_tokens", "num_draft_tokens"
+    return _from_histogram(*(found[key] for key in keys)) if found else None
+
+
+def _vllm_server(samples: Samples) -> Tally | None:
+    name = "vllm:spec_decode_num_{}_total".format
+    if name("drafts") not in samples:
+        return None
+    steps, accepted, drafted = (
+        _total(samples, name(n)) for n in ("drafts", "accepted_tokens", "draft_tokens")
+    )
+    return Tally(steps, accepted, drafted, _by_label(samples, name("accepted_tokens_per_pos"), "position"))
+
+
+def _sglang_request(chunk: Mapping[str, Any]) -> Tally | None:
+    found = (chunk.get("sglext") or {}).get("spec_tokens_details")
+    keys = (
+        "spec_correct_drafts_histogram",
+        "spec_verify_ct",
+        "spec_num_correct_drafts",
+        "spec_num_proposed_drafts",
+    )
+    return _from_histogram(*(found[key] for key in keys)) if found else None
+
+
+def _sglang_server(samples: Samples) -> Tally | None:
+    """Its acceptance gauges cover the latest steps only. But each request's first token comes from its
+    prefill, each step gives one token of its own, and all other tokens were drafts."""
+    steps, tokens, requests = (
+        _total(samples, f"sglang:{name}_total")
+        for name in ("spec_verify_calls", "generation_tokens", "num_requests")
+    )
+    length = max((sample.value for sample in samples.get("sglang:spec_num_steps", ())), default=0)
+    return Tally(steps, tokens - requests - steps, steps * round(length)) if steps else None
+
+
+def _trtllm_server(samples: Samples) -> Tally | None:
+    drafted, accepted = (
+        _by_label(samples, f"trtllm_spec_decode_{name}_tokens_total", "token_position")
+        for name in ("drafted", "accepted")
+    )
+    return Tally(drafted[0], sum(accepted), sum(drafted), accepted) if drafted else None
+
+
+DIALECTS = {
+    "openai": Dialect("an OpenAI-compatible server", "/v1/models", None, None),
+    "vllm": Dialect(
+        "vLLM",
+        extra_fields={"return_token_ids": True},
+        takes_cache_salt=True,
+        of_request=_vllm_request,
+        of_server=_vllm_server,
+    ),
+    "sglang": Dialect(
+        "SGLang",
+        version_path="/server_info",
+        extra_fields={"return_token_ids": True, "return_spec_tokens_details": True},
+        takes_cache_salt=True,
+        of_request=_sglang_request,
+        of_server=_sglang_server,
+    ),
+    # It answers an unknown field with an error.
+    "trtllm": Dialect("TensorRT-LLM", metrics_path="/prometheus/metrics", of_server=_trtllm_server),
+}

@@ -1,0 +1,103 @@
+"""A server that lives for one trial, started from the export of that trial's config."""
+
+import os
+import shlex
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+
+from packaging.version import Version
+
+from servetune.runtime.base.errors import BadInput
+from servetune.tuner.config.schema import Config
+from servetune.tuner.exports.deployment import HOST, Deployment
+from servetune.tuner.exports.engines import (
+    EXPORTERS,
+    arguments_of,
+    checked_version,
+    export_for,
+    file_name,
+    write_settings,
+)
+from servetune.tuner.processes.worker import Worker
+
+_LOG_TAIL_BYTES = 1 << 16
+
+
+def version_to_start(config: Config) -> Version:
+    """The named release, or else the one that is installed beside servetune, or else the newest known."""
+    backend = config.backend
+    exporter = EXPORTERS[backend.name]
+    installed = () if backend.command else metadata.distributions(name=exporter.package)
+    named = backend.version or next((found.version for found in installed), None)
+    return checked_version(exporter, named, "backend.version")
+
+
+def check_startable(config: Config) -> None:
+    exporter = EXPORTERS[config.backend.name]
+    if config.arm.name != "aggregated":
+        raise BadInput(
+            "arm: servetune starts one server, and no disaggregated roles. Start those with an export's "
+            "launch.sh, and name their router in backend.url."
+        )
+    if config.model.random_weights and not exporter.random_weights:
+        raise BadInput(f"model.random_weights is not supported on {exporter.title}. Use a checkpoint.")
+    (program,) = export_for(exporter, Deployment(config, None, "none"), version_to_start(config)).programs
+    name = (shlex.split(config.backend.command or "") or program.start)[0]
+    if not shutil.which(Path(name).expanduser() if name.startswith("~") else name):
+        raise BadInput(
+            f"backend.command: {name} is not on the PATH. Install {exporter.title}, or name the words "
+            f"that stand for `{shlex.join(program.start)}`."
+        )
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    log: Path
+    keeper: Worker
+
+    def ending(self) -> str | None:
+        """How it ended, if it has."""
+        if (status := self.keeper.call("status")) is None:
+            return None
+        with self.log.open("rb") as file:
+            file.seek(max(self.log.stat().st_size - _LOG_TAIL_BYTES, 0))
+            lines = [
+                line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()
+            ]
+        last = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1] if lines else "")
+        return f"the server ended with status {status} ({last[-300:] or 'and no output'})"
+
+
+@contextmanager
+def started(deployment: Deployment) -> Iterator[Started]:
+    """Its config and log stay in the run's folder."""
+    config = deployment.config
+    exporter = EXPORTERS[config.backend.name]
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    (program,) = export_for(exporter, replace(deployment, port=port), version_to_start(config)).programs
+    folder = next(path for n in count() if not (path := config.out / "servers" / str(n)).exists())
+    folder.mkdir(parents=True)
+    file = write_settings(folder / file_name(exporter, program), program.settings)
+    start, flags = (shlex.split(words or "") for words in (config.backend.command, config.backend.flags))
+    command = [
+        *(map(os.path.expanduser, start) if start else program.start),
+        *arguments_of(program, str(file)),
+        *exporter.random_weights * config.model.random_weights,
+        *flags,
+    ]
+    # A measurement sends no usage report.
+    environment = {"DO_NOT_TRACK": "1", **program.environment, **os.environ}
+    with closing(
+        Worker(config.kernel_cache, "servetune.tuner.processes.keeper", "server's keeper")
+    ) as keeper:
+        keeper.call("start", command, environment, folder / "server.log")
+        yield Started(f"http://{HOST}:{port}", folder / "server.log", keeper)
+        keeper.call("stop")  # closing then kills whatever is left of the group

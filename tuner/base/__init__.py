@@ -1,0 +1,1 @@
+"""What every layer may use: the console, files, URLs and identities."""

@@ -1,0 +1,1 @@
+"""Hydra: from a command line to one config for each job."""

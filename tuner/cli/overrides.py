@@ -1,0 +1,38 @@
+"""Paths, names and URLs as people type them. Hydra refuses `~/x` and `run(1)`, and reads `007` as 7."""
+
+import json
+import re
+
+from servetune.tuner.base.urls import URL_KEYS
+
+_COMMAND_KEYS = ("backend.command", "backend.flags")
+_TEXT_KEYS = (
+    *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
+    *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
+    *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
+    *("backend.model", "backend.version", *_COMMAND_KEYS),
+    *("search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
+)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def as_typed(value: object) -> str:
+    """A value as it stands after the `=` of an override."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def quoted(text: str) -> str:
+    """Backslashes are special only before a quote, the closing one included."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), text) + "'"
+
+
+def quote_paths(override: str, sweeping: bool) -> str:
+    """In a sweep, commas part the values, unless the user has quoted them."""
+    head, _, value = override.partition("=")
+    if key_of(override) not in _TEXT_KEYS or value[:1] in ("", "'", '"'):
+        return override
+    paths = value.split(",") if sweeping and key_of(override) not in (*URL_KEYS, *_COMMAND_KEYS) else [value]
+    return f"{head}=" + ",".join(path if path == "null" else quoted(path) for path in paths)

@@ -1,0 +1,38 @@
+"""`make tiles`: rebuilds the table that ships for this GPU. It writes into the package."""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from servetune.runtime.models.source import ModelSource
+from servetune.tuner import cli
+from servetune.tuner.cli.overrides import as_typed
+from servetune.tuner.commands.bench_gemm import minimax_m3
+from servetune.tuner.jobs.given_tiles import SHIPPED_FOLDER
+
+
+def rebuild(model_paths: Sequence[str]) -> int:
+    weights = {(n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
+    for path in model_paths:
+        source = ModelSource(path, random_weights=True)
+        model, _ = source.outline(source.placement(torch.bfloat16, torch.device("meta"), "mxfp8"))
+        weights |= {(shape.n, shape.k) for shape in model.gemms()}
+    shapes = as_typed([[n, k, 1] for n, k in sorted(weights)])
+    with tempfile.TemporaryDirectory() as out:
+        settings = [f"bench.shapes={shapes}", "bench.rows=[8,16,32,64,128,256]", "search.tile_trials=64"]
+        if code := cli.main(["bench", "gemm", *settings, f"out={out}"]):
+            return code
+        table = Path(out, "tiles.json")
+        name = re.sub(r"\W+", "-", json.loads(table.read_bytes())["device"].lower())
+        shutil.copy(table, Path(str(SHIPPED_FOLDER), f"{name}.json"))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(rebuild(sys.argv[1:]))

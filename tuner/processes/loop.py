@@ -1,0 +1,70 @@
+"""The worker's end: answers calls on a host object until the tuner goes away."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from servetune.runtime.base.errors import BadInput, PeerLost
+from servetune.tuner.processes.worker import WorkerFault
+
+Report = Callable[[float], None]
+
+_REPORT_INTERVAL_S = 0.25
+
+
+def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
+    threading.Thread(target=_die_with_the_tuner, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    last_report = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal last_report
+        if time.monotonic() - last_report > _REPORT_INTERVAL_S:
+            last_report = time.monotonic()
+            connection.send(("progress", fraction))
+
+    host = make_host(report, connection)
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except (EOFError, ConnectionError):
+            return _die_with_the_tuner()
+        try:
+            connection.send(("result", getattr(host, method)(*arguments)))
+        except BadInput as error:
+            connection.send(("bad input", str(error)))
+        except (WorkerFault, PeerLost) as fault:  # of another role or rank
+            give_up(str(fault))
+        except Exception as error:
+            if select.select([sys.stdin], [], [], 0.1)[0]:  # the call failed because its caller died
+                return _die_with_the_tuner()
+            traceback.print_exc()
+            give_up(f"{type(error).__name__}: {error}")
+
+
+def give_up(reason: str) -> NoReturn:
+    """Tells the caller, and exits at once: other ranks may be waiting for this one."""
+    with suppress(OSError):
+        Connection(os.dup(int(sys.argv[1]))).send(("error", reason))
+    _die()
+
+
+def _die_with_the_tuner() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    _die()
+
+
+def _die() -> NoReturn:
+    for counters in Path("/dev/shm").glob(f"torch_{os.getpid()}_*"):  # CUDA IPC would leave these behind
+        counters.unlink(missing_ok=True)
+    os.killpg(0, signal.SIGKILL)
+    raise SystemExit

@@ -1,0 +1,1 @@
+"""Searches: what to try next, and what wins."""

@@ -1,0 +1,149 @@
+"""Optuna, behind ask and tell over a space of distinct candidates.
+
+The sampler works on a study in memory. The stored study gets each trial once it has ended, in one write, so
+a kill leaves none of them running.
+"""
+
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from servetune.tuner.trials.trial import Failure
+
+Candidate = TypeVar("Candidate", bound=Hashable)
+Direction = Literal["minimize", "maximize"]
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+# TPE's time grows with its trials. Past this many, it sees the best and an even sample of the rest.
+_MOST_SEEN = 300
+_FEWEST_FOR_IMPORTANCE = 8
+
+
+class Space(Protocol[Candidate]):
+    @property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        """Each parameter's values: a range is ordered, anything else is a set of choices."""
+
+    def point(self, candidate: Candidate, /) -> dict[str, Any]: ...
+
+    def nearest(self, point: Mapping[str, Any], tried: Collection[Candidate], /) -> Candidate | None:
+        """None once every candidate has been tried."""
+
+
+class StudyStore:
+    def __init__(self, url: str, engine_options: dict[str, Any] | None = None) -> None:
+        self.storage = optuna.storages.RDBStorage(url, engine_kwargs=dict(engine_options or {}))
+
+    def close(self) -> None:
+        self.storage.remove_session()
+        self.storage.engine.dispose()
+
+
+class Study(Generic[Candidate]):
+    def __init__(
+        self, space: Space[Candidate], directions: Sequence[Direction], sampler: str, seed: int
+    ) -> None:
+        self._space, self._directions, self._sampler, self._seed = space, directions, sampler, seed
+        self._distributions: dict[str, BaseDistribution] = {
+            axis: IntDistribution(values[0], values[-1])
+            if isinstance(values, range)
+            else CategoricalDistribution(values)
+            for axis, values in space.axes.items()
+        }
+        self._ended: list[FrozenTrial] = []
+        self._sampling: optuna.Study | None = None
+        self._sampling_until = 0
+        self._stored: optuna.Study | None = None
+        self._already_stored: set[str] = set()
+        self.tried: set[Candidate] = set()
+
+    def keep_in(self, store: StudyStore, name: str) -> None:
+        self._stored = optuna.create_study(
+            storage=store.storage, study_name=name, directions=self._directions, load_if_exists=True
+        )
+        trials = self._stored.get_trials(deepcopy=False)
+        self._already_stored = {trial.user_attrs["measured"] for trial in trials}
+
+    def ask(self, preferred: Iterable[Candidate | None] = ()) -> Candidate | None:
+        """The first of `preferred` that is new, or else the sampler's choice. None if none is left."""
+        candidate = next((c for c in preferred if c is not None and c not in self.tried), None)
+        if candidate is None:
+            candidate = self._space.nearest(self._sample(), self.tried)
+        if candidate is not None:
+            self.tried.add(candidate)
+        return candidate
+
+    def tell(self, candidate: Candidate, outcome: Sequence[float] | Failure, violation: float = 0) -> None:
+        """It also takes what was measured before a resume. `violation` is above 0 for a broken limit."""
+        self.tried.add(candidate)
+        failure, values = (outcome, None) if isinstance(outcome, Failure) else (None, list(outcome))
+
+        def trial(state: TrialState) -> FrozenTrial:
+            return optuna.trial.create_trial(
+                state=state,
+                values=values,
+                params=self._space.point(candidate),
+                distributions=self._distributions,
+                user_attrs={"measured": str(candidate)} | ({"failure": failure.reason} if failure else {}),
+                constraints={"gates": 1 if failure else violation},
+            )
+
+        # TPE ignores a failed trial, and would ask for its like again. It does learn from a pruned one.
+        self._ended.append(trial(TrialState.PRUNED if failure else TrialState.COMPLETE))
+        if self._sampling:
+            self._sampling.add_trial(self._ended[-1])
+        if self._stored and str(candidate) not in self._already_stored:
+            self._stored.add_trial(
+                trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
+            )
+
+    def importance(self) -> dict[str, float]:
+        """Each varied parameter's share in the first objective, by PED-ANOVA. Empty after few trials."""
+        complete = [trial for trial in self._ended if trial.values]
+        varied = [axis for axis in self._distributions if len({trial.params[axis] for trial in complete}) > 1]
+        if len(complete) < _FEWEST_FOR_IMPORTANCE or not varied:
+            return {}
+        # The evaluator takes the lowest values for the best.
+        sign = 1 if self._directions[0] == "minimize" else -1
+        study = optuna.create_study(directions=self._directions)
+        study.add_trials(complete)
+        with warnings.catch_warnings(action="ignore"):
+            return optuna.importance.get_param_importances(
+                study, params=varied, target=lambda trial: sign * trial.values[0]
+            )
+
+    def _sample(self) -> dict[str, Any]:
+        if not self._sampling or len(self._ended) >= self._sampling_until:
+            self._sampling, self._sampling_until = self._new_sampling(), len(self._ended) + _MOST_SEEN // 2
+        asked = self._sampling.ask(self._distributions)
+        self._sampling.tell(asked, state=TrialState.FAIL)  # what is told is the candidate that really ran
+        return asked.params
+
+    def _new_sampling(self) -> optuna.Study:
+        seed = (self._seed + len(self._ended)) % 2**32  # or a resumed study would repeat its first draws
+        sampler = (
+            optuna.samplers.RandomSampler(seed)
+            if self._sampler == "random"
+            else optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
+        )
+        study, seen = optuna.create_study(sampler=sampler, directions=self._directions), self._ended
+        if len(seen) > _MOST_SEEN:
+            best = {i for objective in range(len(self._directions)) for i in self._best(objective)}
+            stride = len(seen) // (_MOST_SEEN // 2)
+            seen = [trial for i, trial in enumerate(seen) if i in best or i % stride == 0]
+        study.add_trials(seen)
+        return study
+
+    def _best(self, objective: int) -> list[int]:
+        sign = 1 if self._directions[objective] == "minimize" else -1
+        ranks = [
+            (t.constraints["gates"], sign * t.values[objective], i)
+            for i, t in enumerate(self._ended)
+            if t.values
+        ]
+        return [index for *_, index in sorted(ranks)[:25]]

@@ -1,0 +1,1 @@
+"""The search over serving knobs, and the contest that confirms its winner."""

@@ -1,0 +1,71 @@
+"""The decision. A search's winner is partly its luckiest, so only fresh runs count here."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from servetune.tuner.analysis.gain import Gain, paired_gain
+from servetune.tuner.trials.trial import Failure, RunFailed
+
+Side = TypeVar("Side")
+Run = TypeVar("Run")
+Verdict = Literal["improved", "keep_default", "infeasible"]
+
+_RUNOFF_ROUNDS = 2
+_MOST_CHALLENGERS = 3
+
+
+def turns(sides: int, rounds: int) -> Iterator[tuple[int, int]]:
+    """The round and side of each run. Every other round goes backwards, so that drift favours none."""
+    return ((lap, side) for lap in range(rounds) for side in sorted(range(sides), reverse=lap % 2 == 1))
+
+
+@dataclass(frozen=True)
+class Duel(Generic[Side, Run]):
+    challenger: Side
+    default_runs: Sequence[Run]
+    challenger_runs: Sequence[Run]
+    gain: Gain
+
+
+@dataclass(frozen=True)
+class Contest(Generic[Side, Run]):
+    in_turns: Callable[[Sequence[Side], int, str], Sequence[Sequence[Run] | Failure]]  # sides, rounds, stage
+    score: Callable[[Run], float]
+    passes: Callable[[Side, Sequence[Run]], bool]  # the limits, on these runs or else on the search's
+    finalists: int
+    repeats: int
+
+    def decide(self, default: Side, ranked: Sequence[Side]) -> tuple[Verdict, Duel[Side, Run] | None]:
+        """A default that keeps the limits meets one challenger only: each further test could pass by luck."""
+        duel, default_passes = None, self.passes(default, ())
+        for challenger in self._after_runoff(ranked)[:_MOST_CHALLENGERS]:
+            before, after = self.in_turns([default, challenger], self.repeats, "confirm")
+            if isinstance(before, Failure):
+                raise RunFailed(f"The default config failed: {before.reason}")
+            default_passes = self.passes(default, before)
+            if isinstance(after, Failure):
+                continue
+            gain = paired_gain(list(map(self.score, before)), list(map(self.score, after)))
+            duel = Duel(challenger, before, after, gain)
+            # Limits come before speed: a default that breaks them loses to any trial that keeps them.
+            if self.passes(challenger, after) and (gain.is_real or not default_passes):
+                return "improved", duel
+            if default_passes:
+                break
+        return "keep_default" if default_passes else "infeasible", duel
+
+    def _after_runoff(self, ranked: Sequence[Side]) -> list[Side]:
+        """The search ran its trials one after another, so drift has a part in their order."""
+        finalists, others = ranked[: self.finalists], ranked[self.finalists :]
+        if len(finalists) < 2:
+            return list(ranked)
+        results = [
+            ((self.passes(side, runs), statistics.geometric_mean(map(self.score, runs))), side)
+            for side, runs in zip(finalists, self.in_turns(finalists, _RUNOFF_ROUNDS, "runoff"), strict=True)
+            if not isinstance(runs, Failure)
+        ]
+        return [side for _, side in sorted(results, key=lambda result: result[0], reverse=True)] + list(
+            others
+        )

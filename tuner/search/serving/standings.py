@@ -1,0 +1,87 @@
+"""A search's trials, and which of them may win. It keeps no request, so that thousands of trials fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from servetune.tuner.analysis.gates import Gate, fixed_gates, is_fixed
+from servetune.tuner.analysis.metrics import Metrics, derive, duration_s
+from servetune.tuner.analysis.objectives import values_of
+from servetune.tuner.config.schema import SearchConfig
+from servetune.tuner.jobs.judge import Judged
+from servetune.tuner.search.serving.space import Knobs
+from servetune.tuner.trials.trial import Measurement, Trial
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    name: str
+    knobs: Knobs
+    trial: Trial
+    metrics: Metrics
+    seconds: float
+    gates: list[Gate]
+
+
+class Standings:
+    def __init__(self, search: SearchConfig, default: Judged) -> None:
+        self._search = search
+        self._broken: set[int] = set()
+        self._proven: set[int] = set()
+        self._unproven: set[int] = set()
+        self.scored: list[Scored] = []
+        self.default = self.add("default", default)
+
+    def add(self, name: str, judged: Judged) -> Scored:
+        self._broken |= judged.broken_sizes
+        self._proven |= judged.proven_sizes
+        self._unproven |= judged.unproven_sizes
+        knobs, run, gates = Knobs.of(judged.trial.config), judged.measurement, list(judged.gates)
+        if banned := self._search.banned_sizes:
+            used = len(set(banned) & set(knobs.batch_sizes))
+            gates.append(Gate("max_banned_sizes", not used, used, 0))
+        self.scored.append(Scored(name, knobs, judged.trial, derive(run), duration_s(run), gates))
+        return self.scored[-1]
+
+    def on_fresh_runs(
+        self, scored: Scored, runs: Sequence[Measurement], paired: Sequence[Gate] = ()
+    ) -> Scored:
+        """A fixed limit may have been kept, or broken, by luck. `paired` replaces the search's own tests."""
+        if not runs:
+            return scored
+        metrics, limits = derive(*runs), scored.trial.config.gates
+        others = [g for g in scored.gates if not is_fixed(g) and not (paired and g.reference is not None)]
+        return replace(scored, metrics=metrics, gates=[*fixed_gates(limits, metrics), *others, *paired])
+
+    @property
+    def suspect_sizes(self) -> set[int]:
+        """Once one graph size is known to be broken, a size that ran too little to tell is not trusted."""
+        return self._broken and self._broken | self._unproven - self._proven
+
+    def feasible(self, scored: Scored) -> bool:
+        return all(g.passed for g in scored.gates) and self.suspect_sizes.isdisjoint(scored.knobs.batch_sizes)
+
+    def violation(self, scored: Scored) -> float:
+        return 0.0 if self.feasible(scored) else sum(gate.miss for gate in scored.gates) or 1.0
+
+    def values(self, scored: Scored) -> tuple[float, ...]:
+        return values_of(self._search.objective, scored.metrics)
+
+    def in_the_space(self, scored: Scored) -> bool:
+        """The configured list competes at any length. The engines' lists do so only within the limits."""
+        knobs, given = scored.knobs, self.default.knobs
+        return (knobs.batch_sizes, knobs.padding) == (given.batch_sizes, given.padding) or (
+            len(knobs.batch_sizes) <= self._search.max_graphs and knobs.padding in self._search.paddings
+        )
+
+    def comparable(self) -> list[Scored]:
+        """Those that may become the best config, which is for the configured number of clients."""
+        clients = self.default.knobs.concurrency
+        return [s for s in self.scored if s.knobs.concurrency == clients and self.in_the_space(s)]
+
+    def leader(self) -> Scored:
+        """The best that is feasible, or else the closest to it."""
+        return max(self.comparable(), key=lambda scored: (-self.violation(scored), self.values(scored)))
+
+    def challengers(self) -> list[Scored]:
+        feasible = (s for s in self.comparable() if s is not self.default and self.feasible(s))
+        return sorted(feasible, key=self.values, reverse=True)

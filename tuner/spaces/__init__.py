@@ -1,1 +1,0 @@
-"""What can be searched, as pure functions."""

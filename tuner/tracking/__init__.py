@@ -1,0 +1,1 @@
+"""MLflow, and the outbox that keeps runs until it has them."""
