@@ -5,6 +5,8 @@ import os
 import pytest
 from filelock import FileLock
 
+pytest_plugins = ["command_fixtures"]
+
 # Before torch is imported. Processes whose threads compete for cores slow each other a hundredfold.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -2,10 +2,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from folders import SUPPORT
 from some_gpus import GPUS
 
 DESIGNS = {
@@ -22,8 +22,8 @@ WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_ke
 @pytest.mark.parametrize("name", GPUS)
 def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path, request):
     thorough = request.config.getoption("--thorough")
-    gpu, script = GPUS[name], Path(__file__).with_name("compile_for.py")
-    paths = os.pathsep.join(filter(None, [str(script.parents[1]), os.environ.get("PYTHONPATH")]))
+    gpu, script = GPUS[name], SUPPORT / "compile_for.py"
+    paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
         "TRITON_DISABLE_LINE_INFO": "1",

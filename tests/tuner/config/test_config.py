@@ -12,6 +12,7 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from folders import ROOT
 from servetune.tuner.cli.overrides import quoted
 from servetune.tuner.config.schema import flatten
 from servetune.tuner.config.validation import EXPECTED
@@ -134,7 +135,7 @@ def test_every_key_has_a_default_and_is_documented():
     defaults = yaml.safe_load(CONF.joinpath("base.yaml").read_text())
     del defaults["hydra"]
     assert set(flatten(defaults)) == set(EXPECTED)
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/configuration.md").read_text()
     assert set(EXPECTED) - set(re.findall(r"`([\w.]+)`", manual)) == set()
 
 

@@ -4,15 +4,15 @@ import json
 import lzma
 import random
 import statistics
-from pathlib import Path
 
 import pytest
 
+from folders import DATA
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
 from servetune.tuner.search.tiles.trials import TILES_PER_ROUND, TileStudy
 
-RECORDING = json.loads(lzma.decompress((Path(__file__).parents[1] / "data/h100_tiles.json.xz").read_bytes()))
+RECORDING = json.loads(lzma.decompress((DATA / "h100_tiles.json.xz").read_bytes()))
 GPU = Gpu(**RECORDING["gpu"])
 SEEDS = range(20)
 

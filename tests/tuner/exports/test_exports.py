@@ -12,11 +12,12 @@ import yaml
 from packaging.version import Version
 from safetensors.torch import load_file
 
+from folders import DATA
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import EXPORTERS, export_for
 from servetune.tuner.exports.heads import Head, servable_head
 
-TRTLLM_FIELDS = json.loads((Path(__file__).parents[1] / "data/trtllm_fields.json").read_text())["fields"]
+TRTLLM_FIELDS = json.loads((DATA / "trtllm_fields.json").read_text())["fields"]
 TUNED = [
     "draft.path=org/head",
     "draft.length=4",

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from folders import DATA
 from servetune.tuner.analysis.reference import Reference
 from servetune.tuner.jobs.given_tiles import TileTable
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "data/released").glob("*.zip"))
+ARCHIVES = sorted((DATA / "released").glob("*.zip"))
 STUDY = [
     *("model.quantization=nvfp4", "search.study=kept", "search.tile_trials=4", "search.trials=4"),
     *("search.finalists=1", "search.confirm_repeats=2"),

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from folders import SUPPORT
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.processes.worker import Worker
 
 
 @pytest.fixture(autouse=True)
 def importable_host(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=":")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """What only a real device can show of the search: its faults, and the memory of its graphs."""
 
-from pathlib import Path
-
 import pytest
 
+from folders import SUPPORT
 from servetune.runtime.kv.cache import KVLayout
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner.trials.trial import Trial
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_a_real_illegal_access_costs_one_trial(servetune, monkeypatch, mlflow_runs, result, device):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=":")
     monkeypatch.setenv("TILES_TIMED", "tally")
     monkeypatch.setattr("servetune.tuner.processes.worker.HOST_MODULE", "illegal_access_host")
     shape = ["bench.shapes=[[1024,1024,2]]", "bench.rows=[16]", "gemm.tiles=null"]

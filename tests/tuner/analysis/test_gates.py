@@ -7,12 +7,12 @@ bf16 target and the full GSM8K probe. Each file's `made_with` says what else was
 import lzma
 import random
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from folders import DATA
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.acceptance import pooled
@@ -34,7 +34,7 @@ DRAWS = 200
 
 @cache
 def recorded(name):
-    file = Path(__file__).parents[1] / f"data/h100_counts/{name}.json.xz"
+    file = DATA / f"h100_counts/{name}.json.xz"
     return Reference.model_validate_json(lzma.decompress(file.read_bytes()))
 
 

@@ -1,4 +1,4 @@
-"""Ranks as threads, with steps overlapped as on a GPU. tests/tuner/test_ranks.py has them as processes."""
+"""Ranks as threads, with steps overlapped as on a GPU. test_ranks.py has them as processes."""
 
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe

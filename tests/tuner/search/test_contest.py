@@ -1,17 +1,17 @@
 """The closing contest, in simulated studies whose truth is known."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from folders import DATA
 from servetune.tuner.analysis.gain import paired_gain
 from servetune.tuner.search.serving.contest import Contest, turns
 from servetune.tuner.trials.trial import Failure
 
-RECORDED = json.loads((Path(__file__).parents[1] / "data/h100_noise.json").read_text())["runs"]
+RECORDED = json.loads((DATA / "h100_noise.json").read_text())["runs"]
 H100_NOISE = max(np.log(runs).std(ddof=1) for runs in RECORDED.values())
 STUDIES = 200
 # Each takes a generator and the noise, and gives the machine's log speed at each of a study's runs.

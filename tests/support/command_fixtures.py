@@ -1,3 +1,5 @@
+"""Fixtures that run whole commands."""
+
 import json
 import os
 import secrets
@@ -8,6 +10,7 @@ import pytest
 from sqlalchemy import make_url
 
 import forked_workers
+from folders import SUPPORT
 from servetune.tuner import cli
 from servetune.tuner.stores.sqlite import create_once
 
@@ -109,14 +112,14 @@ def postgres():
 
 
 class Modelled:
-    """Commands run on tests/modelled_host.py."""
+    """Commands run on modelled_host.py."""
 
     arguments = ("draft=none", "workload=synthetic", "workload.requests=24", "workload.concurrency=12")
 
     def __init__(self, servetune, monkeypatch, log):
         self._servetune, self._monkeypatch, self.log = servetune, monkeypatch, log
         log.touch()
-        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+        monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=":")
         monkeypatch.setattr("servetune.tuner.processes.worker.HOST_MODULE", "modelled_host")
         self.set()
 

@@ -1,4 +1,4 @@
-"""The external backend, against tests/mock_engine.py."""
+"""The external backend, against tests/support/mock_engine.py."""
 
 import json
 import os
