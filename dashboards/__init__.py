@@ -1,1 +1,1 @@
-"""Stored results in, something to read out."""
+"""Stored results in, something to read out. Of the tuner, this sees only the types of results."""

@@ -1,17 +1,22 @@
 """The table of arms: one row for each config that a result measured."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from servetune.dashboards.parts import Result, figure
+from servetune.dashboards.parts import figure
 from servetune.dashboards.serving import METRICS, graph_list
+from servetune.tuner.config.schema import Config
+from servetune.tuner.trials.findings import Gate, Metrics
+from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.results.serving import CompareResult, ServingResult
+from servetune.tuner.trials.results.tuning import FailedTrial, ScoredTrial, StoredSettings, TuneResult
 
-_SETTINGS = {"arm.name": "arm", "draft": "draft", "draft.kv": "draft KV", "graphs": "graphs"}
 _FIGURES = (
     *("acceptance_length", "acceptance_rate", "gsm8k_accuracy", "output_tok_s", "goodput_req_s"),
     *("ttft_ms_p50", "tpot_ms_p50", "failed_requests"),
 )
+
+Row = dict[str, str | float | None]
 
 
 @dataclass(frozen=True)
@@ -28,73 +33,67 @@ class Grid:
         return Grid([self.headers[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
 
 
-def grid_of(rows: Sequence[dict[str, Any]]) -> Grid:
+def grid_of(rows: Sequence[Row]) -> Grid:
     """Without the columns that no row fills."""
-    order = ("name", *_SETTINGS.values(), *(METRICS[key] for key in _FIGURES), "gates")
+    last = (*(METRICS[key] for key in _FIGURES), "gates")
+    order = (*dict.fromkeys(header for row in rows for header in row if header not in last), *last)
     headers = [header for header in order if any(row.get(header) is not None for row in rows)]
     return Grid(headers, [[row.get(header) for header in headers] for row in rows])
 
 
-def arms_of(result: Result) -> list[dict[str, Any]]:
-    if "sides" in result:
+def arms_of(result: Result) -> list[Row]:
+    if isinstance(result, CompareResult):
         return [
-            _row(
-                side["name"],
-                result["config"],
-                {key: after for key, (_, after) in side["config_difference"].items()},
-                side["metrics"],
-                gates_word(g for g in result["gates"] if g["name"].startswith(f"{side['name']}: ")),
-            )
-            for side in result["sides"]
+            _row(side.name, result.config_of(side), side.metrics, _gates_word(result.gates_of(side)))
+            for side in result.sides
         ]
-    if confirmation := result.get("confirmation"):
-        return [trial_row(name, result, confirmation[name]) for name in ("default", "tuned")]
-    return [own_row("best" if result.get("best") else result["command"], result)]
+    if isinstance(result, TuneResult) and result.confirmation:
+        sides = {"default": result.confirmation.default, "tuned": result.confirmation.tuned}
+        return [trial_row(name, result, side) for name, side in sides.items()]
+    return [own_row("best" if isinstance(result, TuneResult) and result.best else result.command, result)]
 
 
-def own_row(name: str, result: Result) -> dict[str, Any]:
+def own_row(name: str, result: Result) -> Row:
     """Of the config that the result's metrics describe."""
-    changes = _knobs(result["best"]) if result.get("best") else {}
-    return _row(name, result["config"], changes, result["metrics"], gates_word(result["gates"]))
+    config = result.served_config if isinstance(result, ServingResult) else result.config
+    return _row(name, config, result.metrics, _gates_word(result.gates))
 
 
-def trial_row(name: str, result: Result, trial: Result) -> dict[str, Any]:
-    if "metrics" not in trial:
-        return _row(
-            name, result["config"], _knobs(trial), {}, "pruned" if "pruned" in trial else "run failed"
-        )
-    failed = ", ".join(trial["failed_gates"]) or "a graph size is not trusted"
-    gates = f"FAILED: {failed}" if not trial["feasible"] else "passed" if result["gates"] else None
-    return _row(name, result["config"], _knobs(trial), trial["metrics"], gates)
+def trial_row(name: str, result: TuneResult, trial: ScoredTrial | FailedTrial) -> Row:
+    gates: str | None
+    if trial.stale:
+        gates = "stale"
+    elif isinstance(trial, FailedTrial):
+        gates = "run failed" if trial.pruned is None else "pruned"
+    elif trial.feasible:
+        gates = "passed" if result.gates else None
+    else:
+        gates = f"FAILED: {', '.join(trial.failed_gates) or 'a graph size is not trusted'}"
+    return _row(name, result.config_of(trial), trial.metrics if isinstance(trial, ScoredTrial) else {}, gates)
 
 
-def gates_word(gates: Iterable[Result]) -> str | None:
-    gates = list(gates)
-    failed = [gate["name"] for gate in gates if not gate["passed"]]
+def knob_cells(result: TuneResult, trial: StoredSettings) -> Row:
+    settings = result.settings_of(trial)
+    return {knob.title: str(settings[knob.name]) for knob in result.searched_knobs}
+
+
+def _gates_word(gates: Sequence[Gate]) -> str | None:
+    failed = [gate.name for gate in gates if not gate.passed]
     return f"FAILED: {', '.join(failed)}" if failed else "passed" if gates else None
 
 
-def _knobs(trial: Result) -> dict[str, Any]:
-    graphs = {f"graphs.{key}": value for key, value in trial["graphs"].items()}
-    return graphs | {"draft.length": trial["draft_length"]}
-
-
-def _row(name: str, config: Result, changes: Result, metrics: Result, gates: str | None) -> dict[str, Any]:
-    def setting(key: str) -> Any:
-        section, name = key.split(".")
-        return changes.get(key, config[section][name])
-
+def _row(name: str, config: Config, metrics: Metrics, gates: str | None) -> Row:
     figures = {METRICS[key]: metrics.get(key) for key in _FIGURES}
-    if setting("backend.url") or ("output_tok_s" not in metrics and not gates):  # its settings are not known
+    if config.backend.url or ("output_tok_s" not in metrics and not gates):  # its settings are not known
         return {"name": name, **figures, "gates": gates}
-    has_draft = setting("draft.name") != "none"
-    head = str(setting("draft.path") or setting("draft.name")).rpartition("/")[2]
+    draft, has_draft = config.draft, config.draft.name != "none"
+    head = (draft.path or draft.name).rpartition("/")[2]
     return {
         "name": name,
-        "arm": setting("arm.name"),
-        "draft": f"{head} x{setting('draft.length')}" if has_draft else "none",
-        "draft KV": setting("draft.kv") if has_draft and setting("backend.name") == "builtin" else None,
-        "graphs": graph_list({key: setting(f"graphs.{key}") for key in ("batch_sizes", "padding")}),
+        "arm": config.arm.name,
+        "draft": f"{head} x{draft.length}" if has_draft else "none",
+        "draft KV": draft.kv if has_draft and config.backend.name == "builtin" else None,
+        "graphs": graph_list(config.graphs),
         **figures,
         "gates": gates,
     }

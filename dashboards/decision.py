@@ -5,9 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from servetune.dashboards.parts import Result, figure
-from servetune.dashboards.serving import graph_list
-from servetune.dashboards.tuning import verdict_text
+from servetune.dashboards.parts import figure
+from servetune.dashboards.tuning import settings_text, verdict_text
+from servetune.tuner.trials.findings import Gain
+from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.results.serving import (
+    ComparedSide,
+    CompareResult,
+    DiagnoseResult,
+    GatedResult,
+    ServingResult,
+)
+from servetune.tuner.trials.results.sweep import SweepResult
+from servetune.tuner.trials.results.tuning import TuneResult
 
 
 @dataclass(frozen=True)
@@ -18,145 +28,135 @@ class Decision:
     commands: list[str] = field(default_factory=list)
 
 
-def interval(gain: Result) -> str:
-    return f"{gain['mean']:+.1%} (95% interval {gain['low']:+.1%} to {gain['high']:+.1%})"
+def interval(gain: Gain) -> str:
+    return f"{gain.mean:+.1%} (95% interval {gain.low:+.1%} to {gain.high:+.1%})"
 
 
 def warnings_of(result: Result) -> list[str]:
-    environment = result["environment"]
+    environment = result.environment
     found = (
-        environment.get("fault")
-        and f"fault={environment['fault']} is injected: these figures show a deliberate defect.",
-        environment.get("caveat"),
-        environment["weights"] == "random" and "The weights are random. Only the timings mean anything.",
+        environment.fault
+        and f"fault={environment.fault} is injected: these figures show a deliberate defect.",
+        environment.caveat,
+        environment.weights == "random" and "The weights are random. Only the timings mean anything.",
     )
     return [warning for warning in found if warning]
 
 
 def decision_of(result: Result, folder: Path) -> Decision | None:
-    decide = {"tune": _tune, "measure": _measure, "compare": _compare, "diagnose": _diagnose}.get(
-        result["command"]
-    )
-    return decide(result, folder) if decide else None
+    match result:
+        case TuneResult():
+            return _tune(result, folder)
+        case DiagnoseResult():
+            return _diagnose(result)
+        case CompareResult():
+            return _compare(result)
+        case ServingResult():
+            return _measure(result, folder)
+    return None
 
 
-def _gates(result: Result) -> str:
-    gates = result["gates"]
-    if failed := [gate["name"] for gate in gates if not gate["passed"]]:
+def _gates(result: GatedResult) -> str:
+    gates = result.gates
+    if failed := result.failed_gates:
         return f"Gates: {len(failed)} of {len(gates)} FAILED ({', '.join(failed)})."
-    basis = " No recorded reference stands behind them." * result["provisional"]
+    basis = " No recorded reference stands behind them." if result.provisional else ""
     return f"Gates: {len(gates)} of {len(gates)} passed.{basis}" if gates else "Gates: none was set."
 
 
-def _is_sound(result: Result) -> bool:
-    has_failed = result.get("verdict") == "infeasible" or not all(gate["passed"] for gate in result["gates"])
-    return not (has_failed or result["environment"].get("fault") or result.get("dropped"))
-
-
 def _export(result: Result, folder: Path) -> list[str]:
-    backend = result["config"]["backend"]
-    target = "vllm" if backend["name"] == "builtin" else backend["name"]
+    backend = result.config.backend
+    target = "vllm" if backend.name == "builtin" else backend.name
     command = shlex.join(["servetune", "export", f"export.from={folder}", f"export.target={target}"])
-    return [command] if _is_sound(result) and not backend["url"] else []
+    return [command] if result.is_sound and result.knows_settings else []
 
 
-def _measure(result: Result, folder: Path) -> Decision:
-    metrics = result["metrics"]
-    drafts = f", acceptance length {figure(length)}" if (length := metrics.get("acceptance_length")) else ""
+def _measure(result: ServingResult, folder: Path) -> Decision:
+    metrics = result.metrics
+    length = metrics.get("acceptance_length")
+    drafts = f", acceptance length {figure(length)}" if length else ""
     figures = f"{figure(metrics['output_tok_s'])} output tokens/s{drafts}"
     grounds = [
         "One run of one config: there is no gain to state. `compare` and `tune` measure one.",
         _gates(result),
     ]
-    if not _is_sound(result):
+    if not result.is_sound:
         return Decision("bad", "Do not deploy this config", [f"{figures}.", _gates(result)])
     return Decision("plain", figures, grounds, _export(result, folder))
 
 
-def _tune(result: Result, folder: Path) -> Decision:
-    best, confirmation, grounds = result["best"], result["confirmation"], [verdict_text(result).plain]
-    if best and not result["config"]["backend"]["url"]:
-        tiles = sum(found["kept"] for found in result["tiles"]) * (result["verdict"] == "improved")
-        grounds.append(
-            f"Graphs {graph_list(best['graphs'], best['draft_length'])}; batch {best['max_batch']}; "
-            f"prefill chunk {best['prefill_chunk']}{f'; tiles tuned for {tiles} shapes' * bool(tiles)}."
-        )
-    measure = "goodput" if "goodput_req_s" in result["objective"] else "throughput"
+def _tune(result: TuneResult, folder: Path) -> Decision:
+    confirmation, grounds = result.confirmation, [verdict_text(result).plain]
+    if result.best and result.knows_settings:
+        kept = sum(bool(found.kept) for found in result.tiles) if result.verdict == "improved" else 0
+        tiles = f"; tiles tuned for {kept} shapes" if kept else ""
+        grounds.append(f"Graphs {settings_text(result, result.best)}{tiles}.")
+    measure = "goodput" if "goodput_req_s" in result.objective else "throughput"
     if confirmation:
         grounds.append(
-            f"The tuned config's {measure} against the default's: {interval(confirmation['gain'])}, over "
-            f"{len(confirmation['tuned']['repeats'])} interleaved pairs of fresh runs."
+            f"The tuned config's {measure} against the default's: {interval(confirmation.gain)}, over "
+            f"{len(confirmation.tuned.repeats)} interleaved pairs of fresh runs."
         )
-    if binding := result["binding"]:
-        grounds.append(f"{binding['name']} binds: the closest trial is {binding['miss']:.1%} off.")
+    if binding := result.binding:
+        grounds.append(f"{binding.name} binds: the closest trial is {binding.miss:.1%} off.")
     grounds.append(_gates(result))
-    if not _is_sound(result):
+    if not result.is_sound:
         return Decision("bad", "Nothing here should be deployed", grounds)
-    if result["verdict"] != "improved":
-        headline = "Interrupted: no gain is confirmed" if result["interrupted"] else "Keep the default config"
+    if not (confirmation and result.verdict == "improved"):
+        headline = "Interrupted: no gain is confirmed" if result.interrupted else "Keep the default config"
         return Decision("plain", headline, grounds, _export(result, folder))
-    gain = confirmation["gain"]
-    reason = f"{gain['mean']:+.1%} {measure}" if gain["low"] > 0 else "the default fails its gates"
+    gain = confirmation.gain
+    reason = f"{gain.mean:+.1%} {measure}" if gain.is_real else "the default fails its gates"
     return Decision("good", f"Deploy the tuned config: {reason}", grounds, _export(result, folder))
 
 
-def _compare(result: Result, _: Path) -> Decision:
-    first, *others = result["sides"]
+def _compare(result: CompareResult) -> Decision:
+    first, *others = result.sides
 
-    def passes(side: Result) -> bool:
-        is_faulty = side["config_difference"].get("fault", [result["config"]["fault"]])[-1] != "none"
-        failed = (g for g in result["gates"] if not g["passed"] and g["name"].startswith(f"{side['name']}: "))
-        return not (is_faulty or any(failed))
+    def passes(side: ComparedSide) -> bool:
+        return result.config_of(side).fault == "none" and all(gate.passed for gate in result.gates_of(side))
 
-    def gain(side: Result) -> Result:
-        return side["change"]["output_tok_s"]
+    def gain(side: ComparedSide) -> Gain:
+        return side.change["output_tok_s"]
 
-    grounds = [f"Throughput of {s['name']} against {first['name']}: {interval(gain(s))}." for s in others]
-    grounds += [f"Each ran {len(first['repeats'])} times, in turns.", _gates(result)]
-    ranked = sorted(filter(passes, others), key=lambda side: gain(side)["mean"], reverse=True)
-    if winner := next((side for side in ranked if gain(side)["low"] > 0), None):
-        return Decision("good", f"Deploy {winner['name']}: {gain(winner)['mean']:+.1%} throughput", grounds)
+    grounds = [f"Throughput of {side.name} against {first.name}: {interval(gain(side))}." for side in others]
+    grounds += [f"Each ran {len(first.repeats)} times, in turns.", _gates(result)]
+    ranked = sorted(filter(passes, others), key=lambda side: gain(side).mean, reverse=True)
+    if winner := next((side for side in ranked if gain(side).is_real), None):
+        return Decision("good", f"Deploy {winner.name}: {gain(winner).mean:+.1%} throughput", grounds)
     if passes(first):
-        return Decision("plain", f"Keep {first['name']}: nothing sound is shown to be faster", grounds)
+        return Decision("plain", f"Keep {first.name}: nothing sound is shown to be faster", grounds)
     if ranked:
-        return Decision("good", f"Deploy {ranked[0]['name']}: {first['name']} fails its gates", grounds)
+        return Decision("good", f"Deploy {ranked[0].name}: {first.name} fails its gates", grounds)
     return Decision("bad", "Nothing here should be deployed", grounds)
 
 
-def _diagnose(result: Result, _: Path) -> Decision:
-    if not result["dropped"]:
+def _diagnose(result: DiagnoseResult) -> Decision:
+    if not result.dropped:
         return Decision(
             "plain", "Acceptance has not dropped", ["The config accepts as many drafts as its control."]
         )
-    if not result["cause"]:
+    if not result.cause:
         return Decision("bad", "Acceptance drops, and no single change brings it back", [_gates(result)])
-    grounds = [f"The drop depends on {', '.join(result['conditions'])}. These overrides remove it:"]
-    return Decision(
-        "bad", f"Acceptance drops: change {result['cause']}", grounds, [shlex.join(result["remedy"])]
-    )
+    grounds = [f"The drop depends on {', '.join(result.conditions)}. These overrides remove it:"]
+    return Decision("bad", f"Acceptance drops: change {result.cause}", grounds, [shlex.join(result.remedy)])
 
 
-def sweep_decision(sweep: Result, folder: Path) -> Decision:
-    jobs = sweep["jobs"]
-    served = [job for job in jobs if job["result"] and "output_tok_s" in job["result"]["metrics"]]
-    sound = [job for job in served if _is_sound(job["result"])]
-    ended = sum(job["exit_code"] == 0 for job in jobs)
-    grounds = [f"{ended} of {len(jobs)} jobs ended well."]
+def sweep_decision(sweep: SweepResult, folder: Path) -> Decision:
+    served = [(job, job.result) for job in sweep.jobs if job.result and "output_tok_s" in job.result.metrics]
+    sound = [(job, result) for job, result in served if result.is_sound]
+    ended = sum(job.exit_code == 0 for job in sweep.jobs)
+    grounds = [f"{ended} of {len(sweep.jobs)} jobs ended well."]
+    if not served:
+        return Decision("plain", grounds[0])
     if not sound:
-        return (
-            Decision("bad", "Nothing here should be deployed", grounds)
-            if served
-            else Decision("plain", grounds[0])
-        )
-    best = max(sound, key=lambda job: job["result"]["metrics"]["output_tok_s"])
-    speed = figure(best["result"]["metrics"]["output_tok_s"])
+        return Decision("bad", "Nothing here should be deployed", grounds)
+    best, result = max(sound, key=lambda pair: pair[1].metrics["output_tok_s"] or 0)
+    speed = figure(result.metrics["output_tok_s"])
     grounds.append(
         f"It served {speed} output tokens/s. Jobs run once, so no gain is stated: `compare` measures one."
     )
-    commands = _export(best["result"], folder / best["folder"]) if sweep["command"] != "compare" else []
+    commands = _export(result, folder / best.folder) if isinstance(result, ServingResult) else []
     return Decision(
-        "plain",
-        f"Fastest that passes its gates: {best['label'] or 'job ' + best['folder']}",
-        grounds,
-        commands,
+        "plain", f"Fastest that passes its gates: {best.label or 'job ' + best.folder}", grounds, commands
     )

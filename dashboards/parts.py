@@ -1,12 +1,9 @@
 """What the terminal summaries are made of."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rich import box
 from rich.table import Column, Table
 
-Result = Mapping[str, Any]
+from servetune.tuner.config.sections.serving import ModelConfig
 
 
 def new_table(*headers: str) -> Table:
@@ -18,5 +15,5 @@ def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{0 if isinstance(value, int) else 3 if value < 10 else 1}f}"
 
 
-def model_name(model: Result) -> str:
-    return f"The first {model['layers']} layers of {model['path']}" if model["layers"] else model["path"]
+def model_name(model: ModelConfig) -> str:
+    return f"The first {model.layers} layers of {model.path}" if model.layers else model.path

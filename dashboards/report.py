@@ -14,26 +14,31 @@ from jinja2 import Environment, StrictUndefined, Template
 from rich.console import RenderableType
 from rich.table import Table
 
-from servetune.dashboards.arms import Grid, arms_of, grid_of, own_row, trial_row
-from servetune.dashboards.charts import Chart, charts_of, front_chart
+from servetune.dashboards.arms import Grid, Row, arms_of, grid_of, knob_cells, own_row, trial_row
+from servetune.dashboards.charts import charts_of
 from servetune.dashboards.decision import Decision, decision_of, sweep_decision, warnings_of
-from servetune.dashboards.parts import Result
+from servetune.dashboards.plotly_json import Chart
+from servetune.dashboards.search_charts import front_chart
 from servetune.dashboards.serving import gates_table, heading
 from servetune.dashboards.terminal import body
+from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.results.serving import GatedResult
+from servetune.tuner.trials.results.sweep import SweepResult
+from servetune.tuner.trials.results.tuning import TuneResult
 
 _MOST_TRIALS = 200  # in the page's table; result.json has them all
 
 
 def report_files(result: Result, folder: Path) -> dict[str, str]:
     """By file name. `folder` is where the result lies now."""
-    decision, serves = decision_of(result, folder), "output_tok_s" in result["metrics"]
+    decision, serves = decision_of(result, folder), "output_tok_s" in result.metrics
     context = list(map(str, heading(result))) if serves else []
-    gates = _blocks(gates_table(result))[:1] if result["gates"] else []
+    gates = _blocks(gates_table(result))[:1] if isinstance(result, GatedResult) and result.gates else []
     details = [block for block in _blocks(body(result)) if block not in (*context, *gates)]
     arms = grid_of(arms_of(result)) if serves else next(b for b in details if isinstance(b, Grid))
-    trials = [trial_row(f"trial {n}", result, trial) for n, trial in enumerate(result.get("trials", ()))]
+    record = result.model_dump(mode="json", include={"environment", "config"})
     return _files(
-        f"servetune {result['command']}",
+        f"servetune {result.command}",
         decision,
         warnings_of(result),
         context,
@@ -42,25 +47,32 @@ def report_files(result: Result, folder: Path) -> dict[str, str]:
         shows_arms=serves,
         gates=gates,
         details=details,
-        trials=grid_of(trials[:_MOST_TRIALS]).without("arm", "draft KV") if trials else None,
-        notes=result["notes"],
+        trials=_trials(result) if isinstance(result, TuneResult) and result.trials else None,
+        notes=result.notes,
         record=yaml.safe_dump(
-            {k: result[k] for k in ("environment", "config")}, sort_keys=False, allow_unicode=True
+            {key: record[key] for key in ("environment", "config")}, sort_keys=False, allow_unicode=True
         ),
     )
 
 
-def sweep_report_files(sweep: Result, folder: Path) -> dict[str, str]:
-    """Each of the sweep's jobs holds its `result`, or None."""
-    named = [(f"{job['folder']}: {job['label']}".removesuffix(": "), job) for job in sweep["jobs"]]
-    results = [job["result"] for _, job in named if job["result"]]
+def _trials(result: TuneResult) -> Grid:
     rows = [
-        own_row(name, job["result"])
-        if job["result"]
-        else {"name": name, "gates": f"no result: exit code {job['exit_code']}"}
+        trial_row(f"trial {number}", result, trial) | knob_cells(result, trial)
+        for number, trial in enumerate(result.trials[:_MOST_TRIALS])
+    ]
+    return grid_of(rows).without("arm", "draft KV")
+
+
+def sweep_report_files(sweep: SweepResult, folder: Path) -> dict[str, str]:
+    named = [(f"{job.folder}: {job.label}".removesuffix(": "), job) for job in sweep.jobs]
+    results = [job.result for _, job in named if job.result]
+    rows: list[Row] = [
+        own_row(name, job.result)
+        if job.result
+        else {"name": name, "gates": f"no result: exit code {job.exit_code}"}
         for name, job in named
     ]
-    runs = [(name, job["result"]["metrics"], job["exit_code"] == 0) for name, job in named if job["result"]]
+    runs = [(name, job.result.metrics, job.exit_code == 0) for name, job in named if job.result]
     headings = [set(map(str, heading(result))) for result in results]
     shared = [
         line
@@ -69,10 +81,10 @@ def sweep_report_files(sweep: Result, folder: Path) -> dict[str, str]:
         if all(line in h for h in headings)
     ]
     return _files(
-        f"servetune {sweep['command']}, a sweep of {len(named)} jobs",
+        f"servetune {sweep.command}, a sweep of {len(named)} jobs",
         sweep_decision(sweep, folder),
         list(dict.fromkeys(warning for result in results for warning in warnings_of(result))),
-        shared or sorted({result["environment"]["device"] for result in results}),
+        shared or sorted({result.environment.device for result in results}),
         grid_of(rows),
         list(front_chart(runs)),
         notes=["Each job has its own report, in the folder of its number."],

@@ -6,7 +6,14 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from servetune.dashboards.parts import Result, figure, model_name, new_table
+from servetune.dashboards.parts import figure, model_name, new_table
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import GraphsConfig, ParallelConfig
+from servetune.tuner.traffic.settings import WorkloadConfig
+from servetune.tuner.trials.findings import AcceptanceBreakdown, Metrics
+from servetune.tuner.trials.measurement import GemmUse
+from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.results.serving import GatedResult, ServingResult
 
 METRICS = {
     "output_tok_s": "output tokens/s",
@@ -29,124 +36,120 @@ METRICS = {
 }
 
 
-def graph_list(graphs: Result, draft_length: int = 0) -> str:
-    drafts = f"; draft length {draft_length}" if draft_length else ""
-    return f"{graphs['batch_sizes']}, {'padded' if graphs['padding'] else 'exact sizes only'}{drafts}"
-
-
-def _layout(ranks: Result) -> str:
-    replicated = " with attention DP" * ranks["attention_dp"]
-    return f"TP{ranks['tp']}/EP{ranks['ep']}{replicated}" if ranks["tp"] > 1 else ""
+def graph_list(graphs: GraphsConfig) -> str:
+    return f"{list(graphs.batch_sizes)}, {'padded' if graphs.padding else 'exact sizes only'}"
 
 
 def heading(result: Result) -> Iterator[RenderableType]:
-    environment, model, workload = (
-        result["environment"],
-        *(result["config"][k] for k in ("model", "workload")),
-    )
-    backend, config = environment["backend"], result["config"]
-    precision = model["dtype"] if model["quantization"] == "none" else model["quantization"].upper()
-    is_running = config["backend"]["url"]  # the config then says nothing of how it serves
-    facts = "" if is_running else f" ({precision}, {environment['weights']} weights)"
+    config, environment = result.config, result.environment
+    model, workload = config.model, config.workload
+    precision = model.dtype if model.quantization == "none" else model.quantization.upper()
+    facts = f" ({precision}, {environment.weights} weights)" if result.knows_settings else ""
     yield Text(f"{model_name(model)}{facts}", "bold")
-    if backend != "builtin":
-        shortlist = ", from the built-in runtime's shortlist" * ("shortlist" in environment)
-        yield f"Served by {backend} {environment['versions'].get(backend, '(release unknown)')}{shortlist}"
-    if not is_running:
-        draft = config["draft"]
-        place = f" ({draft['kv']} KV)" * (backend == "builtin")
-        head = "no draft" if draft["name"] == "none" else f"draft {draft['path'] or draft['name']}{place}"
-        arm, ranks, context = config["arm"]["name"], _layout(config["parallel"]), _layout(config["context"])
-        if arm == "disaggregated" and (ranks or context):
-            ranks = f"{context or 'one rank'} to {ranks or 'one rank'}"
-        yield f"{arm}{f', {ranks}' * bool(ranks)}; {head}; {config['kv']['dtype']} KV cache"
+    if not result.ran_on_our_runtime:
+        shortlist = ", from the built-in runtime's shortlist" if environment.shortlist else ""
+        release = environment.versions.get(environment.backend, "(release unknown)")
+        yield f"Served by {environment.backend} {release}{shortlist}"
+    if result.knows_settings:
+        draft = config.draft
+        place = f" ({draft.kv} KV)" if result.ran_on_our_runtime else ""
+        head = "no draft" if draft.name == "none" else f"draft {draft.path or draft.name}{place}"
+        yield f"{_arm(config)}; {head}; {config.kv.dtype} KV cache"
     yield (
-        f"{environment['device']}; {workload['path'] or workload['name']}, {workload['requests']} requests "
-        f"of up to {workload['max_tokens']} tokens, {_arrivals(workload)}"
+        f"{environment.device}; {workload.path or workload.name}, {workload.requests} requests "
+        f"of up to {workload.max_tokens} tokens, {_arrivals(workload)}"
     )
 
 
-def _arrivals(workload: Result) -> str:
-    rate = workload["rate"]
-    if workload["replay"]:
+def _arm(config: Config) -> str:
+    ranks, context = _layout(config.parallel), _layout(config.context)
+    if config.arm.name == "disaggregated" and (ranks or context):
+        ranks = f"{context or 'one rank'} to {ranks or 'one rank'}"
+    return f"{config.arm.name}, {ranks}" if ranks else config.arm.name
+
+
+def _layout(ranks: ParallelConfig) -> str:
+    replicated = " with attention DP" if ranks.attention_dp else ""
+    return f"TP{ranks.tp}/EP{ranks.ep}{replicated}" if ranks.tp > 1 else ""
+
+
+def _arrivals(workload: WorkloadConfig) -> str:
+    rate = workload.rate
+    if workload.replay:
         return "arriving as in the file" + (f", scaled to {rate:g} a second" if rate else "")
     if rate is None:
-        return f"{workload['concurrency']} at a time"
-    kind = "Poisson" if workload["burstiness"] == 1 else f"burstiness {workload['burstiness']:g}"
+        return f"{workload.concurrency} at a time"
+    kind = "Poisson" if workload.burstiness == 1 else f"burstiness {workload.burstiness:g}"
     return f"arriving at {rate:g} a second ({kind})"
 
 
-def what_ran(result: Result) -> Iterator[RenderableType]:
-    if "steps" not in result:  # a server
-        return
-    steps, gemm = result["steps"], result["gemm"]
-    decode, replays = (sum(steps[key].values()) for key in ("decode_by_batch", "replays_by_size"))
-    yield (
-        f"Steps: {decode} decode ({decode - replays} without a graph), {steps['prefill']} with prefill "
-        f"({steps['prefill'] - steps['prefill_replays']} without a graph); "
-        f"{steps['preemptions']} preemptions."
-    )
-    kv, metrics = result["kv"], result["metrics"]
-    if kv["draft_bytes_per_token"]:
+def what_ran(result: ServingResult) -> Iterator[RenderableType]:
+    steps, gemm, kv, metrics = result.steps, result.gemm, result.kv, result.metrics
+    if steps:
+        decode, replays = sum(steps.decode_by_batch.values()), sum(steps.replays_by_size.values())
         yield (
-            f"KV per token: {kv['draft_bytes_per_token']:,} bytes for the draft and "
-            f"{kv['target_bytes_per_token']:,} for the target, "
-            f"which keeps {kv['target_share']:.1%} of the pool."
+            f"Steps: {decode} decode ({decode - replays} without a graph), {steps.prefill} with prefill "
+            f"({steps.prefill - steps.prefill_replays} without a graph); {steps.preemptions} preemptions."
         )
-    if "transfer_bytes" in metrics:
-        yield f"Handoff: {metrics['transfer_bytes'] / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
-    if gemm["in_graphs"] == "none":
-        backend = result["config"]["gemm"]["backend"]
-        yield f"GEMM: gemm.backend={backend} has no effect without quantised layers."
-    else:
+    if kv and kv.draft_bytes_per_token:
+        yield (
+            f"KV per token: {kv.draft_bytes_per_token:,} bytes for the draft and "
+            f"{kv.target_bytes_per_token:,} for the target, which keeps {kv.target_share:.1%} of the pool."
+        )
+    transferred = metrics.get("transfer_bytes")
+    if transferred is not None:
+        yield f"Handoff: {transferred / 1e6:,.1f} MB in {metrics['transfer_ms']:,.1f} ms."
+    if gemm and gemm.in_graphs == "none":
+        yield f"GEMM: gemm.backend={result.config.gemm.backend} has no effect without quantised layers."
+    elif gemm:
         yield from gemm_use(gemm)
 
 
-def gemm_use(gemm: Result) -> Iterator[str]:
-    fallback = f" (fallback: {gemm['fallback']})" if gemm["fallback"] else ""
-    yield f"GEMM: {gemm['in_graphs']} in decode graphs, {gemm['eager']} in other steps{fallback}."
-    tuned, untuned = gemm["tuned_shapes"], gemm["default_shapes"]
+def gemm_use(gemm: GemmUse) -> Iterator[str]:
+    fallback = f" (fallback: {gemm.fallback})" if gemm.fallback else ""
+    yield f"GEMM: {gemm.in_graphs} in decode graphs, {gemm.eager} in other steps{fallback}."
+    tuned, untuned = gemm.tuned_shapes, gemm.default_shapes
     if tuned or untuned:
-        rows = f" (M = {', '.join(map(str, sorted({shape['m'] for shape in untuned})))})" * bool(untuned)
+        rows = f" (M = {', '.join(map(str, sorted({shape.m for shape in untuned})))})" if untuned else ""
         yield f"Tiles: {len(tuned)} shapes from a tile table, and {len(untuned)} on their default tile{rows}."
 
 
-def metrics_table(result: Result) -> Table:
+def metrics_table(metrics: Metrics) -> Table:
     table = new_table("metric", "value")
     for key, label in METRICS.items():
-        if key in result["metrics"]:
-            table.add_row(label, figure(result["metrics"][key]))
+        if key in metrics:
+            table.add_row(label, figure(metrics[key]))
     return table
 
 
-def acceptance_table(result: Result) -> Iterator[RenderableType]:
-    acceptance = result.get("acceptance")
-    if not (acceptance and acceptance["overall"]):
+def acceptance_table(acceptance: AcceptanceBreakdown | None) -> Iterator[RenderableType]:
+    if not (acceptance and acceptance.overall):
         return
     parts = {
-        name.replace("_", " "): acceptance[name]
-        for name in ("overall", "first_round", "steady_state", "first_step")
-    }
-    parts |= {
-        name if name == "eager" else f"graph {name}": p for name, p in acceptance["by_graph_size"].items()
+        "overall": acceptance.overall,
+        "first round": acceptance.first_round,
+        "steady state": acceptance.steady_state,
+        "first step": acceptance.first_step,
+        **{name if name == "eager" else f"graph {name}": p for name, p in acceptance.by_graph_size.items()},
     }
     table = new_table("acceptance", "length", "95% interval", "rounds")
     for name, part in parts.items():
         if part:
-            interval = " to ".join(map(figure, part["length_interval"] or [None]))
-            table.add_row(name, figure(part["length"]), interval, str(part["rounds"]))
+            interval = " to ".join(map(figure, part.length_interval or [None]))
+            table.add_row(name, figure(part.length), interval, str(part.rounds))
     yield table
-    if shares := acceptance["by_position"]:
+    if shares := acceptance.by_position:
         yield f"Accepted by draft position: {', '.join(f'{share:.1%}' for share in shares)}."
 
 
-def gates_table(result: Result) -> Iterator[RenderableType]:
-    if result["gates"]:
+def gates_table(result: GatedResult) -> Iterator[RenderableType]:
+    if result.gates:
         table = new_table("gate", "value", "limit", "reference", "")
-        for gate in result["gates"]:
-            figures = (figure(gate[key]) for key in ("value", "limit", "reference"))
-            passed = "passed" if gate["conclusive"] else "too few rounds to tell"
-            table.add_row(gate["name"], *figures, passed if gate["passed"] else Text("FAILED", "bold red"))
+        for gate in result.gates:
+            figures = map(figure, (gate.value, gate.limit, gate.reference))
+            passed = "passed" if gate.conclusive else "too few rounds to tell"
+            table.add_row(gate.name, *figures, passed if gate.passed else Text("FAILED", "bold red"))
         yield table
-    if result["provisional"] and (result["gates"] or "acceptance" in result):
+    has_drafts = isinstance(result, ServingResult) and result.acceptance
+    if result.provisional and (result.gates or has_drafts):
         yield "Provisional: not tested against a recorded reference (gates.reference)."

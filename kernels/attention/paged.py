@@ -8,8 +8,8 @@ import triton
 
 from servetune.kernels.attention.paged_kernel import attention_kernel
 from servetune.kernels.formats.mxfp8 import round_trip
-from servetune.kernels.gemm.tiles import Gpu
 from servetune.kernels.launch.chaining import arrival_counters, chaining, describe_gpu
+from servetune.kernels.launch.gpu import Gpu
 
 _MOST_SPLITS = 32
 _SHORTEST_SPLIT = 128  # keys; below this, merging costs more than splitting saves

@@ -16,8 +16,8 @@ from servetune.kernels.attention.sparse_kernels import (
     top_blocks_kernel,
 )
 from servetune.kernels.formats.mxfp8 import round_trip
-from servetune.kernels.gemm.tiles import Gpu
 from servetune.kernels.launch.chaining import arrival_counters, chaining, describe_gpu
+from servetune.kernels.launch.gpu import Gpu
 
 
 @dataclass(frozen=True)

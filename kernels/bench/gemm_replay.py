@@ -9,14 +9,15 @@ from functools import partial
 
 import torch
 
-from servetune.kernels.bench.gemm_trial import checked_error, random_matrix
 from servetune.kernels.formats import mxfp8
 from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.gemm.checks import checked_error, random_matrix
 from servetune.kernels.gemm.dense import gemm_native, gemm_reference, gemm_triton
-from servetune.kernels.gemm.rules import default_tile, objection
-from servetune.kernels.gemm.tiles import Activations, Shape, Tile
+from servetune.kernels.gemm.rules import default_tile, why_illegal
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import describe_gpu
 from servetune.kernels.launch.timing import capture, copy_bytes_per_ms, device_ms
+from servetune.kernels.shapes.gemm import Activations, Shape
 
 _ROUNDS = 9
 
@@ -50,7 +51,7 @@ class GemmReplay:
                 quantized = mxfp8.quantize(random_matrix(n, k, device))
                 self._weights.append(_Weight(quantized, mxfp8.widen(quantized, torch.bfloat16)))
         self._marlin: dict[_Weight, Callable[[torch.Tensor], torch.Tensor]] = {}
-        self.marlin_obstacle = self._prepare_marlin() if importlib.util.find_spec("vllm") else None
+        self.why_no_marlin = self._prepare_marlin() if importlib.util.find_spec("vllm") else None
 
     def contest(self, rows: int) -> tuple[dict[str, float], dict[str, float]]:
         """Each contender's milliseconds, and its worst error against the float64 product of its operands."""
@@ -98,7 +99,7 @@ class GemmReplay:
             def launch(weight: _Weight) -> torch.Tensor:
                 shape = Shape(rows, *weight.wide.shape)
                 tile = tiles.get(shape.bucket())
-                if not tile or objection(tile, shape, activations, self._gpu):
+                if not tile or why_illegal(tile, shape, activations, self._gpu):
                     tile = default_tile(shape, self._gpu)
                 return gemm_triton(x(weight), weight.quantized, activations, tile)
 

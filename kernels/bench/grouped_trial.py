@@ -6,15 +6,16 @@ from functools import lru_cache, partial
 
 import torch
 
-from servetune.kernels.bench.gemm_trial import WrongResult, checked_error, random_matrix
 from servetune.kernels.formats import matrix, mxfp8
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
 from servetune.kernels.fused.routing import Groups, group
+from servetune.kernels.gemm.checks import WrongResult, checked_error, random_matrix
 from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.timing import capture, device_ms
+from servetune.kernels.shapes.gemm import Shape
 
 _LAUNCHES = 8
 _SKEW = 0.5  # the standard deviation of an expert's log popularity

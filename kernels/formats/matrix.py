@@ -9,7 +9,7 @@ import torch
 from servetune.kernels.formats import mxfp8, nvfp4
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
-from servetune.kernels.gemm.tiles import Format
+from servetune.kernels.shapes.gemm import Format
 
 Matrix = torch.Tensor | Mxfp8 | Nvfp4
 

@@ -11,8 +11,9 @@ from servetune.kernels.formats import mxfp8
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.gemm import dense_kernels as gemm_designs
 from servetune.kernels.gemm.hopper import gemm as hopper_gemm
-from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Shape, Tile
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Tile
 from servetune.kernels.launch.chaining import arrival_counters, chaining
+from servetune.kernels.shapes.gemm import Activations, Shape
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

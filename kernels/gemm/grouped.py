@@ -15,8 +15,9 @@ from servetune.kernels.fused.routing import Groups
 from servetune.kernels.gemm.dense import gemm_dense
 from servetune.kernels.gemm.grouped_kernel import grouped_gemm
 from servetune.kernels.gemm.hopper.grouped import direct_gemm
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import arrival_counters, chaining
+from servetune.kernels.shapes.gemm import Shape
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from servetune.kernels.gemm.tiles import Design, Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import Design, Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
 
 FLOAT32_TILE = Tile("skinny", 16, 32, unroll=1, split_k=1, warps=4, stages=2)  # for checks, not for speed
 
@@ -69,7 +71,7 @@ def shared_bytes(tile: Tile, shape: Shape) -> int:
         return 1024
     step = 32 * shape.word
     weights = step * tile.block_n * shape.matrix_bytes // (shape.n * shape.k)
-    widened = 2 * step * tile.block_n * (shape.weights != "bf16")
+    widened = 0 if shape.weights == "bf16" else 2 * step * tile.block_n
     return (weights + 2 * step * tile.block_m) * tile.unroll * tile.stages + widened
 
 

@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from servetune.kernels.launch.code_digest import code_digest
+from servetune.kernels.shapes.gemm import Shape
 
 _PACKAGE = "servetune.kernels"
 # Each kernel's launcher, under the name that the kernel has among an environment's versions.
@@ -11,9 +12,14 @@ _LAUNCHERS = {
     "gemm_kernel": ("servetune.kernels.gemm.dense", "gemm_triton"),
     "grouped_kernel": ("servetune.kernels.gemm.grouped", "grouped_triton"),
 }
+KERNEL_NAMES = tuple(_LAUNCHERS)
 # Format 1 named both kernels by the bytes of their files. Until its code changes, a kernel keeps that name,
 # and with it all that users have stored.
 _FORMAT_1_NAMES = {"a4eaa7081c5e": "150d0c720f60", "89af993355fd": "150d0c720f60"}
+
+
+def kernel_of(shape: Shape) -> str:
+    return "grouped_kernel" if shape.is_grouped else "gemm_kernel"
 
 
 @cache

@@ -9,7 +9,8 @@ import triton
 
 from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.shapes.gemm import Shape
 
 
 def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> None:

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import cache
 
 from servetune.kernels.gemm import grouped_rules
-from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Activations, Design, Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Design, Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Activations, Shape
 
 _MAX_ACCUMULATORS_PER_THREAD = 128
 _MOST_SPLITS = 8
@@ -23,7 +25,7 @@ def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
         else [*_hopper_tiles(shape, gpu), *_portable_tiles(shape, gpu)]
     )
     tiles = dict.fromkeys([default_tile(shape, gpu), *others])
-    return [tile for tile in tiles if not objection(tile, shape, activations, gpu)]
+    return [tile for tile in tiles if not why_illegal(tile, shape, activations, gpu)]
 
 
 @cache
@@ -35,7 +37,7 @@ def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     return _hopper_default(shape, gpu) if _suits_hopper_designs(shape, gpu) else _portable_default(shape, gpu)
 
 
-def objection(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> str | None:
+def why_illegal(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) -> str | None:
     """Why `tile` cannot run this shape, or None if it can."""
     if min(tile.unroll, tile.split_k, tile.stages) < 1:
         return "unroll, split_k and stages must be positive"

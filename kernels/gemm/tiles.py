@@ -1,81 +1,14 @@
-"""The values that describe a GEMM: its shape, its tile and the GPU. No torch here."""
+"""A tile: which design runs a GEMM, and how its work is cut up. No torch here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-Activations = Literal["bf16", "mxfp8"]
-Quantization = Literal["none", "mxfp8", "nvfp4"]  # of a model
-Format = Literal["bf16", "mxfp8", "nvfp4"]  # of weights; "bf16" stands for the model's own dtype
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
+
 Design = Literal["widen", "skinny", "diagonal", "scaled", "ring", "stream", "direct"]
 FP8_DESIGNS = ("diagonal", "scaled")  # they multiply MXFP8 activations as they are
 HOPPER_DESIGNS = ("ring", "stream")  # one kernel, with K split by tile or over the whole GPU
-
-_SMALLEST_BUCKET = 8
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: int  # 90 for an H100
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may use
-
-
-@dataclass(frozen=True, order=True)
-class Shape:
-    """out[m, n] = x[m, k] @ weight[n, k]^T. With experts, each of the m tokens goes to `picks` of them."""
-
-    m: int
-    n: int
-    k: int
-    weights: Format = "mxfp8"
-    experts: int = 0  # on this rank; 0 for a linear layer
-    picks: float = 1.0  # on average, among this rank's experts
-
-    def __str__(self) -> str:
-        return f"M={self.m} {self.matrix_name}"
-
-    @property
-    def matrix_name(self) -> str:
-        routed = f" x{self.experts} experts, {self.picks:g} picked" if self.experts else ""
-        return f"N={self.n} K={self.k}" + (f" {self.weights}{routed}" if self.is_grouped else "")
-
-    def at(self, m: int) -> "Shape":
-        """The same weights under other rows. At M=1, a shape stands for its weights."""
-        return replace(self, m=m)
-
-    def bucket(self) -> "Shape":
-        """The shape whose tile this one shares: M rounds up to a power of two, and to at least 8."""
-        return self.at(max(_SMALLEST_BUCKET, 1 << (self.m - 1).bit_length()))
-
-    @property
-    def is_grouped(self) -> bool:
-        """The grouped kernel runs all but MXFP8 linear layers."""
-        return bool(self.experts) or self.weights != "mxfp8"
-
-    @property
-    def word(self) -> int:
-        """32s in one step along K: as many as every row's scales can be loaded as aligned words."""
-        most = 2 if self.weights == "bf16" else 4
-        return next((blocks for blocks in (most, 2) if self.k % (32 * blocks) == 0), 1)
-
-    @property
-    def steps(self) -> int:
-        return -(-self.k // (32 * self.word))
-
-    @property
-    def pairs(self) -> int:
-        """Of a token and an expert."""
-        return max(round(self.m * self.picks), 1)
-
-    @property
-    def active(self) -> float:
-        """How many matrices a launch reads, if all experts are equally likely."""
-        return self.experts * (1 - (1 - 1 / self.experts) ** self.pairs) if self.experts else 1
-
-    @property
-    def matrix_bytes(self) -> int:
-        return self.n * self.k * {"bf16": 64, "mxfp8": 33, "nvfp4": 18}[self.weights] // 32
 
 
 @dataclass(frozen=True)
@@ -104,3 +37,9 @@ class Tile:
         if self.design != "stream":
             return columns * self.split_k
         return max(1, min(gpu.multiprocessors // rows, columns * shape.steps // self.unroll))
+
+
+Tiles = tuple[tuple[Shape, Tile], ...]  # by bucket
+
+
+GemmBackend = Literal["auto", "native", "triton"]

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from servetune.kernels.gemm.tiles import Gpu
+from servetune.kernels.launch.gpu import Gpu
 
 _SHARED_COUNTERS = 1 << 14
 

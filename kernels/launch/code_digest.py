@@ -156,8 +156,9 @@ class _Encoder:
         match node:
             case ast.Name(name) if name not in self._locals:
                 return self._sources.lookup(self._module, name)
-            case ast.Attribute(owner, name) if isinstance(module := self._resolved(owner), str):
-                return self._sources.member(module, name)
+            case ast.Attribute(owner, name):
+                module = self._resolved(owner)
+                return self._sources.member(module, name) if isinstance(module, str) else None
         return None
 
     def _number(self, definition: _Definition) -> list[object]:

@@ -14,14 +14,6 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 CONTEXT_RANK, GENERATION_RANK = 0, 1
 
 
-class Link(Protocol):
-    """Carries small messages between processes, and raises if the other one is gone."""
-
-    def send(self, message: Any, /) -> None: ...
-    def poll(self) -> bool: ...
-    def recv(self) -> Any: ...
-
-
 class Channel(Protocol):
     buffers: torch.Tensor  # uint8 [buffers, bytes]
 

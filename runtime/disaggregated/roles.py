@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from servetune.runtime.disaggregated.channel import Channel, Link
-from servetune.runtime.engine.distributed import Team
+from servetune.runtime.disaggregated.channel import Channel
+from servetune.runtime.engine.distributed import DistributedEngine
 from servetune.runtime.engine.loop import Engine
+from servetune.runtime.parallel.link import Link
 from servetune.runtime.scheduling.request import Request
 
 
@@ -28,13 +29,14 @@ class Prefilled:
     seconds: float  # to gather and send the KV
 
 
-def serve_context(engine: Engine | Team, link: Link, channel: Channel) -> None:
+def serve_context(engine: Engine | DistributedEngine, link: Link, channel: Channel) -> None:
     """Prefills until the link sends None."""
     engine.keep_finished()
     buffers: dict[Request, int] = {}
     while True:
         while not buffers or link.poll():
-            if (asked := link.recv()) is None:
+            asked = link.recv()
+            if asked is None:
                 return
             request = Request(asked.prompt, max_tokens=1, seed=asked.seed)
             buffers[request] = asked.buffer
@@ -57,7 +59,7 @@ class Transfers:
 class GenerationRole:
     """Serves as an engine does. A request holds a staging buffer from its prefill until it gets a slot."""
 
-    def __init__(self, engine: Engine | Team, link: Link, channel: Channel) -> None:
+    def __init__(self, engine: Engine | DistributedEngine, link: Link, channel: Channel) -> None:
         self._engine, self._link, self._channel = engine, link, channel
         self._unsent: deque[Request] = deque()
         self._free_buffers = list(range(len(channel.buffers)))

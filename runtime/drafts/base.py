@@ -1,15 +1,19 @@
 """What the engine needs from a drafter. The accept rule is the engine's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from importlib import import_module
+from typing import Any, Protocol, cast
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm
+from servetune.runtime.drafts.table import DRAFTERS, DraftSpec
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import KVGeometry
-from servetune.runtime.linear.layers import Gemm
+from servetune.runtime.models.base import Model
+from servetune.runtime.weights.shards import Placement
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,20 @@ class Drafter(Protocol):
 
     def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
         """int32 [rows, length] target token ids. It may write KV up to `length` past the kept lengths."""
+
+
+# For one rank's placement: the KV groups, and the bytes of the weights.
+DrafterOutline = Callable[[Placement], tuple[Mapping[str, KVGeometry], int]]
+
+
+class DrafterModule(Protocol):
+    """`target_config` is a transformers config. Both raise BadInput for a drafter that does not suit it."""
+
+    def load(self, spec: DraftSpec, target: Model, target_config: Any) -> Drafter: ...
+
+    def outline(self, spec: DraftSpec, target_config: Any) -> DrafterOutline:
+        """What the drafter would take. No weight is read."""
+
+
+def drafter_module(spec: DraftSpec) -> DrafterModule:
+    return cast(DrafterModule, import_module(DRAFTERS[spec.name]))

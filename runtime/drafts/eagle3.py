@@ -13,21 +13,49 @@ from typing import Any
 import torch
 
 from servetune.kernels.fused.norm import add_rms_norm
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.drafts.base import Verified
+from servetune.runtime.drafts.base import DrafterOutline, Verified
 from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_head_config, save_full
+from servetune.runtime.drafts.table import DraftSpec
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import DRAFT, KVGeometry
-from servetune.runtime.linear.layers import Embedding, Gemm, Linear
+from servetune.runtime.linear.layers import Embedding, Linear
 from servetune.runtime.models import llama
 from servetune.runtime.models.attention import Step, head_dim, rope_frequencies
 from servetune.runtime.models.base import Model
 from servetune.runtime.weights.checkpoint import CheckpointWeights
 from servetune.runtime.weights.files import ModelFiles
-from servetune.runtime.weights.shards import Placement
+from servetune.runtime.weights.shards import Placement, ShapesOnly
 
 _NOT_FOR_SERVING = ("t2d", "inv_freq", "verifier_lm_head.weight", "verifier_norm.weight")
+
+
+def load(spec: DraftSpec, target: Model, target_config: Any) -> "Eagle3":
+    return Eagle3(_files_of(spec), target, target_config, spec.layer_ids)
+
+
+def outline(spec: DraftSpec, target_config: Any) -> DrafterOutline:
+    """Of a head's weights, only its layer is counted."""
+    layer = read_head_config(_files_of(spec), target_config, spec.layer_ids).layer
+
+    def on_rank(placement: Placement) -> tuple[Mapping[str, KVGeometry], int]:
+        weights = ShapesOnly(placement)
+        llama.load_layer(layer, weights, LAYER, attention_inputs=2 * layer.hidden_size)
+        return _kv_groups(layer), weights.nbytes
+
+    return on_rank
+
+
+def _files_of(spec: DraftSpec) -> ModelFiles:
+    if spec.path:
+        return ModelFiles(spec.path, "draft.path")
+    return ModelFiles(str(Path(__file__).with_name("heads") / spec.name), f"draft={spec.name}")
+
+
+def _kv_groups(layer: Any) -> Mapping[str, KVGeometry]:
+    return {DRAFT: KVGeometry(1, layer.num_key_value_heads, head_dim(layer))}
 
 
 class Eagle3:
@@ -39,7 +67,7 @@ class Eagle3:
         layer, width = config.layer, target_config.hidden_size
         hidden, dim = layer.hidden_size, head_dim(layer)
         self.taps = config.taps
-        self.kv_groups: Mapping[str, KVGeometry] = {DRAFT: KVGeometry(1, layer.num_key_value_heads, dim)}
+        self.kv_groups = _kv_groups(layer)
         self.grouped_query: bool = layer.num_key_value_heads < layer.num_attention_heads
 
         stored = open_head_tensors(files, config.compact)

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from servetune.runtime.disaggregated.channel import Link
 from servetune.runtime.engine.loop import Engine
 from servetune.runtime.parallel.layout import Shard
+from servetune.runtime.parallel.link import Link
 from servetune.runtime.scheduling.request import Request, Round
 
 
 @dataclass
-class _News:
+class _StepReport:
     """What one step did on one rank. Requests go by number."""
 
     idle: bool = True
@@ -28,69 +28,72 @@ class _News:
     grown: list[tuple[int, list[int], list[Round]]] = field(default_factory=list)
 
 
-class _Member:
+class _RankEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ranks = engine, engine.ranks
-        self._told: dict[Request, tuple[int, int, int]] = {}  # its number, and its tokens and rounds so far
+        self._reported: dict[
+            Request, tuple[int, int, int]
+        ] = {}  # its number, and its tokens and rounds so far
         self._finished: dict[int, Request] = {}
-        self._news = _News()
+        self._report = _StepReport()
 
     def keep_finished(self) -> None:
         self._engine.keep_finished()
 
     def submit(self, number: int, request: Request) -> None:
-        self._told[request] = number, len(request.output), 0
+        self._reported[request] = number, len(request.output), 0
         self._engine.submit(request)
 
     def take_over(self, number: int, request: Request, tokens: list[int], kv: torch.Tensor | None) -> None:
         @contextmanager
         def installing() -> Iterator[None]:
             yield
-            self._news.installed.append(number)
+            self._report.installed.append(number)
 
-        self._told[request] = number, len(request.output), 0
-        payload = self._ranks.receive(self.room_for(request), 0) if kv is None else kv
+        self._reported[request] = number, len(request.output), 0
+        payload = self._ranks.receive(self.empty_payload(request), 0) if kv is None else kv
         self._engine.take_over(request, tokens, payload, installing())
 
     def hand_over(self, number: int, kv: torch.Tensor | None) -> list[int]:
         request = self._finished[number]
-        payload = self.room_for(request) if kv is None else kv
+        payload = self.empty_payload(request) if kv is None else kv
         tokens = self._engine.hand_over(request, payload)
         if kv is None:
             self._ranks.send(payload, 0)
         return tokens
 
-    def step(self) -> _News:
-        self._news, before = _News(), self._engine.scheduler.preemptions
+    def step(self) -> _StepReport:
+        self._report, before = _StepReport(), self._engine.scheduler.preemptions
         self._finished.clear()
         for request in self._engine.step():
-            number, tokens, rounds = self._told.pop(request)
-            self._news.grown.append((number, request.output[tokens:], request.rounds[rounds:]))
+            number, tokens, rounds = self._reported.pop(request)
+            self._report.grown.append((number, request.output[tokens:], request.rounds[rounds:]))
             if request.finished:
                 self._finished[number] = request
             else:
-                self._told[request] = number, len(request.output), len(request.rounds)
+                self._reported[request] = number, len(request.output), len(request.rounds)
         return replace(
-            self._news, idle=self._engine.idle, preemptions=self._engine.scheduler.preemptions - before
+            self._report, idle=self._engine.idle, preemptions=self._engine.scheduler.preemptions - before
         )
 
-    def room_for(self, request: Request) -> torch.Tensor:
+    def empty_payload(self, request: Request) -> torch.Tensor:
         size = self._engine.payload_layout.payload_bytes(len(request.prompt))
         return torch.empty(size, dtype=torch.uint8, device=self._engine.device)
 
 
 def follow(engine: Engine, leader: Link) -> None:
     """Does what the leader says, until that is None."""
-    member = _Member(engine)
-    while order := leader.recv():
-        method, *arguments = order
-        if (answer := getattr(member, method)(*arguments)) is not None:
+    own = _RankEngine(engine)
+    while command := leader.recv():
+        method, *arguments = command
+        answer = getattr(own, method)(*arguments)
+        if answer is not None:
             leader.send(answer)
 
 
-class Team:
+class DistributedEngine:
     def __init__(self, engine: Engine, followers: Sequence[Link]) -> None:
-        self._engine, self._member, self._ranks = engine, _Member(engine), engine.ranks
+        self._engine, self._own, self._ranks = engine, _RankEngine(engine), engine.ranks
         self._followers = dict(enumerate(followers, 1))
         self.payload_layout = engine.kv.layout.of_all_ranks
         self._numbers = count()
@@ -102,14 +105,14 @@ class Team:
         self.device, self.idle = engine.device, True
 
     def keep_finished(self) -> None:
-        self._tell(self._followers, "keep_finished")
-        self._member.keep_finished()
+        self._send_to(self._followers, "keep_finished")
+        self._own.keep_finished()
 
     def submit(self, request: Request) -> None:
         number, ranks = self._place(request)
-        self._tell(ranks, "submit", number, request)
+        self._send_to(ranks, "submit", number, request)
         if 0 in ranks:
-            self._member.submit(number, _copy(request))
+            self._own.submit(number, _copy(request))
 
     def take_over(
         self,
@@ -121,24 +124,24 @@ class Team:
         """The shards leave at once. `installing` still waits for a slot, which keeps them from piling up."""
         number, ranks = self._place(request)
         self._installing[number] = installing
-        self._tell(ranks, "take_over", number, request, tokens, None)
+        self._send_to(ranks, "take_over", number, request, tokens, None)
         for rank in ranks:
-            shard = self._member.room_for(request)
+            shard = self._own.empty_payload(request)
             for own, of_all in self._matched(shard, payload, request, rank):
                 own.copy_(of_all)
             if rank:
                 self._ranks.send(shard, rank)
             else:
-                self._member.take_over(number, _copy(request), tokens, shard)
+                self._own.take_over(number, _copy(request), tokens, shard)
 
     def hand_over(self, request: Request, payload: torch.Tensor) -> list[int]:
         number, ranks = self._placed[request]
-        self._tell(ranks, "hand_over", number, None)
+        self._send_to(ranks, "hand_over", number, None)
         for rank in ranks:
-            shard = self._member.room_for(request)
+            shard = self._own.empty_payload(request)
             if rank:
                 self._ranks.receive(shard, rank)
-            tokens = self._followers[rank].recv() if rank else self._member.hand_over(number, shard)
+            tokens = self._followers[rank].recv() if rank else self._own.hand_over(number, shard)
             for own, of_all in self._matched(shard, payload, request, rank):
                 of_all.copy_(own)
         return tokens
@@ -146,16 +149,17 @@ class Team:
     def step(self) -> list[Request]:
         while self._finished:
             del self._placed[self._finished.pop()]
-        self._tell(self._followers, "step")
-        heard: list[_News] = [self._member.step(), *(link.recv() for link in self._followers.values())]
-        self.idle, grown = all(news.idle for news in heard), []
-        for replica, news in enumerate(heard[: len(self._loads)]):
-            self._engine.counts.preemptions += news.preemptions if replica else 0
-            for number in news.installed:
+        self._send_to(self._followers, "step")
+        reports: list[_StepReport] = [self._own.step(), *(link.recv() for link in self._followers.values())]
+        self.idle, grown = all(report.idle for report in reports), []
+        for replica, report in enumerate(reports[: len(self._loads)]):
+            self._engine.counts.preemptions += report.preemptions if replica else 0
+            for number in report.installed:
                 with self._installing.pop(number):
                     pass
-            for number, tokens, rounds in news.grown:
-                grown.append(request := self._open[number])
+            for number, tokens, rounds in report.grown:
+                request = self._open[number]
+                grown.append(request)
                 request.output += tokens
                 request.rounds += rounds
                 if request.finished:
@@ -170,9 +174,9 @@ class Team:
         self._placed[request] = number, range(replica, replica + self._ranks.layout.split)
         return self._placed[request]
 
-    def _tell(self, ranks: Iterable[int], *order: Any) -> None:
+    def _send_to(self, ranks: Iterable[int], *command: Any) -> None:
         for rank in filter(None, ranks):
-            self._followers[rank].send(order)
+            self._followers[rank].send(command)
 
     def _matched(
         self, shard: torch.Tensor, payload: torch.Tensor, request: Request, rank: int

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm
 from servetune.kernels.launch.timing import capture
 from servetune.runtime.engine.step import StepProgram, StepResult
 from servetune.runtime.kv.batch import upload
-from servetune.runtime.linear.layers import Gemm
 
 
 @dataclass(frozen=True)

@@ -9,29 +9,17 @@ from itertools import accumulate
 import torch
 
 from servetune.kernels.gemm.precompile import precompile
+from servetune.kernels.gemm.routes import GemmRoutes, tile_on_gpu
 from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.engine.graphs import DecodeGraphs
 from servetune.runtime.engine.prefill_graphs import PrefillGraphs
-from servetune.runtime.engine.sampling import Sampling
+from servetune.runtime.engine.spec import EngineSettings
 from servetune.runtime.engine.step import StepProgram, StepResult
 from servetune.runtime.kv.batch import SlotTable, upload
 from servetune.runtime.kv.cache import KVCache
-from servetune.runtime.linear.layers import GemmRoutes, tile_on_gpu
 from servetune.runtime.models.base import Model
 from servetune.runtime.scheduling.request import EAGER, Request
 from servetune.runtime.scheduling.scheduler import Plan, Scheduler, reach
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    context: int  # the longest request, prompt and output together
-    max_batch: int
-    prefill_chunk: int
-    graph_sizes: tuple[int, ...]
-    padding: bool
-    sampling: Sampling = field(default_factory=Sampling)
-    draft_length: int = 0
-    prefill_graphs: tuple[int, ...] = ()  # token counts
 
 
 @dataclass
@@ -189,7 +177,7 @@ class Engine:
         precompile(tiles, self.device)
         for count in token_counts:
             whole, rest = divmod(count, settings.context)
-            query_lengths = [settings.context] * whole + [rest] * (rest > 0)
+            query_lengths = [settings.context] * whole + ([rest] if rest else [])
             self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths)
         # Attention takes another kernel when there are rows enough to fill the GPU.
         self.run_eagerly([self.table.padding_slot] * settings.max_batch, [1] * settings.max_batch)

@@ -6,10 +6,10 @@ Attention reads its rows' lengths on the device, so a graph holds the whole step
 from collections.abc import Sequence
 from itertools import accumulate
 
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.step import StepProgram, StepResult
 from servetune.runtime.kv.batch import upload
-from servetune.runtime.linear.layers import Gemm
 
 # Every row passes through the LM head and the drafter, in use or not.
 _MOST_ROWS = 64

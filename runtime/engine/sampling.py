@@ -1,14 +1,8 @@
 """Choosing tokens on the device, with no host round trip."""
 
-from dataclasses import dataclass
-
 import torch
 
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
+from servetune.runtime.engine.spec import Sampling
 
 
 def sample(logits: torch.Tensor, uniforms: torch.Tensor, sampling: Sampling) -> torch.Tensor:

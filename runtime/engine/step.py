@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.drafts.base import Drafter, Verified
-from servetune.runtime.engine.sampling import Sampling, sample
+from servetune.runtime.engine.sampling import sample
+from servetune.runtime.engine.spec import Sampling
 from servetune.runtime.kv.batch import SlotTable
 from servetune.runtime.kv.cache import KVCache
-from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.base import Model
 
 

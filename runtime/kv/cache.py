@@ -18,6 +18,8 @@ from servetune.runtime.kv.geometry import DRAFT, KVGeometry
 from servetune.runtime.parallel.layout import Shard
 from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool
 
+KV_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
+
 
 @dataclass(frozen=True)
 class KVLayout:

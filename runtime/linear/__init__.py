@@ -1,1 +1,1 @@
-"""Linear layers, and the GEMM that each runs on."""
+"""Linear layers and embeddings, sharded among ranks."""

@@ -1,114 +1,17 @@
-"""Linear layers and embeddings, and the choice of GEMM for quantised weights and for experts."""
+"""Linear layers and embeddings."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
-from servetune.kernels.bench.gemm_trial import default_tiles_fault
 from servetune.kernels.formats.matrix import Matrix, format_of, widened
-from servetune.kernels.formats.mxfp8 import Mxfp8, round_trip
-from servetune.kernels.formats.nvfp4 import Nvfp4
-from servetune.kernels.fused.routing import Groups
-from servetune.kernels.gemm.dense import gemm_dense, gemm_native, gemm_triton
-from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
-from servetune.kernels.gemm.grouped_rules import FLOAT32_TILE
-from servetune.kernels.gemm.rules import default_tile
-from servetune.kernels.gemm.tiles import FP8_DESIGNS, Activations, Gpu, Shape, Tile
-from servetune.kernels.launch.chaining import describe_gpu
+from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.gemm.dense import gemm_dense
+from servetune.kernels.gemm.routes import Gemm
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.parallel.layout import Cut
 from servetune.runtime.parallel.ranks import Ranks
-
-Backend = Literal["auto", "native", "triton"]
-
-
-@dataclass(frozen=True)
-class NativeGemm:
-    activations: Activations
-
-    def __call__(self, x: torch.Tensor, weight: Mxfp8 | Nvfp4, rounded: bool = False) -> torch.Tensor:
-        if isinstance(weight, Nvfp4):
-            return nvfp4_native(x, weight)
-        return gemm_native(x, weight, "bf16" if rounded else self.activations)
-
-
-@dataclass(frozen=True)
-class TritonGemm:
-    activations: Activations
-    tiles: Mapping[Shape, Tile]  # by bucket
-    gpu: Gpu
-    launched: dict[Shape, Tile] = field(default_factory=dict)
-
-    def tile(self, shape: Shape) -> Tile:
-        return self.tiles.get(shape.bucket()) or default_tile(shape, self.gpu)
-
-    def launching(self, shape: Shape) -> Tile:
-        if (bucket := shape.bucket()) not in self.launched:
-            self.launched[bucket] = self.tile(bucket)
-        return self.launched[bucket]
-
-    def __call__(self, x: torch.Tensor, weight: Mxfp8 | Nvfp4, rounded: bool = False) -> torch.Tensor:
-        if isinstance(weight, Nvfp4):
-            return grouped_triton(
-                x, weight, None, self.launching(Shape(len(x), weight.shape[0], weight.shape[1], "nvfp4"))
-            )
-        tile = self.launching(Shape(len(x), *weight.shape))
-        ready = rounded and tile.design not in FP8_DESIGNS
-        return gemm_triton(x, weight, "bf16" if ready else self.activations, tile)
-
-
-Gemm = NativeGemm | TritonGemm
-
-
-def tile_on_gpu(gemm: Gemm, shape: Shape, device: torch.device) -> Tile | None:
-    """None for the vendor's GEMM. That would need every expert widened, so experts get our default tile."""
-    if isinstance(gemm, TritonGemm):
-        return gemm.tile(shape)
-    return default_tile(shape, describe_gpu(device)) if shape.experts else None
-
-
-def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, shape: Shape) -> torch.Tensor:
-    x = round_trip(x) if gemm.activations == shape.weights == "mxfp8" else x
-    if not x.is_cuda:
-        return grouped_reference(x, weight, groups)
-    if isinstance(gemm, TritonGemm):
-        return grouped_triton(x, weight, groups, gemm.launching(shape))
-    tile = tile_on_gpu(gemm, shape, x.device) if x.dtype == torch.bfloat16 else None
-    return grouped_triton(x, weight, groups, tile or FLOAT32_TILE)
-
-
-@dataclass(frozen=True)
-class GemmRoutes:
-    in_graphs: Gemm
-    eager: Gemm
-    fallback: str | None = None  # why the Triton kernel was wanted and could not run
-
-
-def triton_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return "the Triton GEMM needs a GPU"
-    if dtype != torch.bfloat16:
-        return "the Triton GEMM needs model.dtype=bfloat16"
-    gpu = describe_gpu(device)
-    # The kernels have been run on Hopper. Elsewhere they are only known to compile.
-    return None if gpu.capability == 90 else default_tiles_fault(gpu, dtype, device)
-
-
-def route_gemms(
-    backend: Backend,
-    activations: Activations,
-    tiles: Mapping[Shape, Tile],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> GemmRoutes:
-    native = NativeGemm(activations)
-    if backend == "native":
-        return GemmRoutes(native, native)
-    if obstacle := triton_obstacle(dtype, device):
-        return GemmRoutes(native, native, obstacle)
-    tiled = TritonGemm(activations, tiles, describe_gpu(device))
-    return GemmRoutes(tiled, tiled if backend == "triton" else native)
 
 
 @dataclass(frozen=True)

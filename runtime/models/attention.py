@@ -10,10 +10,11 @@ import torch
 from servetune.kernels.attention.paged import PagedRows, paged_attention
 from servetune.kernels.attention.sparse import Index, Sparsity, Tokens, sparse_attention
 from servetune.kernels.fused.rope import HeadNorms, TokenPlaces, rope_and_store
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import INDEX
-from servetune.runtime.linear.layers import Gemm, Linear
+from servetune.runtime.linear.layers import Linear
 from servetune.runtime.weights.shards import Weights
 
 

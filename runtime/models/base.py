@@ -6,11 +6,12 @@ from typing import Protocol
 
 import torch
 
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.gemm.routes import Gemm
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import KVGeometry
-from servetune.runtime.linear.layers import Embedding, Gemm, Linear
+from servetune.runtime.linear.layers import Embedding, Linear
 from servetune.runtime.parallel.ranks import Ranks
 
 

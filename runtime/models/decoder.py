@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from servetune.kernels.fused.norm import add_rms_norm
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.gemm.routes import Gemm
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import TARGET, KVGeometry
-from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.attention import Attention, Step, head_dim, rope_frequencies
 from servetune.runtime.models.mlp import Experts, Mlp
 from servetune.runtime.weights.shards import Weights

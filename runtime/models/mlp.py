@@ -8,8 +8,9 @@ import torch
 from servetune.kernels.formats.matrix import Matrix, format_of
 from servetune.kernels.fused.activation import Clamp, silu_and_mul
 from servetune.kernels.fused.routing import Router, combine, group, route
-from servetune.kernels.gemm.tiles import Shape
-from servetune.runtime.linear.layers import Gemm, Linear, expert_gemm
+from servetune.kernels.gemm.routes import Gemm, expert_gemm
+from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.linear.layers import Linear
 from servetune.runtime.models.attention import Step
 from servetune.runtime.parallel.layout import Cut
 from servetune.runtime.parallel.ranks import Ranks

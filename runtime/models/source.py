@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from servetune.kernels.gemm.tiles import Format, Quantization
+from servetune.kernels.shapes.gemm import Format, Quantization
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.models import llama, minimax_m3
 from servetune.runtime.models.base import Model

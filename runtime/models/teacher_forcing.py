@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache, KVLayout
-from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.models.base import Model
 from servetune.runtime.scheduling.pages import pages_for
 

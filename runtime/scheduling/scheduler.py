@@ -91,7 +91,10 @@ class Scheduler:
             if self._grow_or_preempt(running, plan):
                 budget -= self._add_row(running, budget, plan)
         # A request preempted just now may have a token on its way, and must not restart without it.
-        while self.preemptions == preemptions and budget and (admitted := self._admit(plan)):
+        while self.preemptions == preemptions and budget:
+            admitted = self._admit(plan)
+            if not admitted:
+                break
             budget -= self._add_row(admitted, budget, plan)
         return plan
 

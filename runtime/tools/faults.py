@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.disaggregated.roles import GenerationRole
 from servetune.runtime.drafts.base import Drafter, Verified
 from servetune.runtime.engine.graphs import DecodeGraphs
@@ -17,7 +18,6 @@ from servetune.runtime.engine.step import StepProgram
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import Addresses, KVCache
 from servetune.runtime.kv.geometry import DRAFT, KVGeometry
-from servetune.runtime.linear.layers import Gemm
 from servetune.runtime.scheduling.pages import PADDING_PAGE
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from servetune.kernels.gemm.routes import NativeGemm
 from servetune.runtime.drafts.head_files import save_compact, save_full
 from servetune.runtime.kv.batch import upload
-from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.scheduling.request import Request
@@ -76,7 +76,7 @@ class Distillation:
         ]
         self.steps = 0
 
-    def run(self, report: Callable[[float], None]) -> None:
+    def run(self, report: Callable[[float], object]) -> None:
         """If time runs short, the learning-rate schedule is squeezed into what there is."""
         settings, rng, start = self._settings, random.Random(self._settings.seed), time.monotonic()
         order = [

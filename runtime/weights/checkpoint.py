@@ -10,7 +10,7 @@ from servetune.kernels.formats import matrix, mxfp8, nvfp4
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
-from servetune.kernels.gemm.tiles import Format
+from servetune.kernels.shapes.gemm import Format
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.parallel.layout import Cut
 from servetune.runtime.weights.files import ModelFiles

@@ -20,7 +20,8 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         if self._is_folder:
-            return file if (file := Path(self.path, name)).is_file() else None
+            file = Path(self.path, name)
+            return file if file.is_file() else None
         try:
             return Path(hf_hub_download(self.path, name))
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError):

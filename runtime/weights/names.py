@@ -40,7 +40,8 @@ def _by_expert(name: str, read: Callable[[], torch.Tensor]) -> StoredTensors:
 
 def _halves(name: str, read: Callable[[], torch.Tensor]) -> StoredTensors:
     def half(index: int) -> torch.Tensor:
-        return both.chunk(2)[index] if (both := read()).numel() > 1 else both  # a tensor's scale serves both
+        both = read()
+        return both.chunk(2)[index] if both.numel() > 1 else both  # a tensor's scale serves both
 
     if ".gate_up_proj." not in name:
         return {name: read}

@@ -11,7 +11,7 @@ import torch
 
 from servetune.kernels.formats import matrix, mxfp8, nvfp4
 from servetune.kernels.formats.matrix import Matrix
-from servetune.kernels.gemm.tiles import Format
+from servetune.kernels.shapes.gemm import Format
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.linear.layers import Embedding, Linear, joined_logits
 from servetune.runtime.parallel.layout import Cut, Indivisible

@@ -4,7 +4,7 @@ import json
 from importlib.resources import files as package_files
 from typing import Any
 
-from servetune.kernels.gemm.tiles import Quantization
+from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.files import ModelFiles
 

@@ -16,7 +16,8 @@ class ModelText(StoredConfig):
 
     @property
     def vocab_size(self) -> int:
-        if type(size := self._setting("vocab_size")) is not int:
+        size = self._setting("vocab_size")
+        if type(size) is not int:
             raise BadInput(f"model.path: the config.json of {self._files.path} has no vocab_size. Add it.")
         return size
 

@@ -1,6 +1,6 @@
 """servetune's MXFP8 GEMM and its tuned tiles, for any PyTorch code. docs/kernel.md is the manual.
 
-Importing this registers `torch.ops.servetune.mxfp8_linear`.
+Importing this registers `torch.ops.servetune.mxfp8_linear`. It needs only torch and Triton.
 """
 
 import warnings
@@ -14,12 +14,11 @@ import torch
 from torch import nn
 
 from servetune.kernels.formats import mxfp8
-from servetune.kernels.gemm.rules import objection
-from servetune.kernels.gemm.tiles import Activations, Shape
+from servetune.kernels.gemm.routes import Gemm, NativeGemm, TritonGemm, why_no_triton
+from servetune.kernels.gemm.rules import why_illegal
+from servetune.kernels.gemm.tile_table import BadTable, TileTable, shipped_tables
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
-from servetune.runtime.base.errors import BadInput
-from servetune.runtime.linear.layers import Gemm, NativeGemm, TritonGemm, triton_obstacle
-from servetune.tuner.jobs.given_tiles import TileTable, shipped_tables
+from servetune.kernels.shapes.gemm import Activations, Shape
 
 __all__ = ["MXFP8Linear", "mxfp8_linear", "quantize", "replace_linears"]
 
@@ -122,7 +121,8 @@ class MXFP8Linear(nn.Module):
 
     def _prepare(self) -> None:
         """What outlives a call must not be allocated inside a CUDA graph's pool."""
-        if (device := self.elements.device).type == "cuda":
+        device = self.elements.device
+        if device.type == "cuda":
             with torch.cuda.device(device):
                 arrival_counters(1, device)
                 _gemm(device, torch.bfloat16, cast(Activations, self.activations), self.tiles)
@@ -181,21 +181,23 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 @cache
 def _table(path: str) -> TileTable:
     try:
-        return TileTable.read(Path(path))
-    except BadInput as error:
-        raise ValueError(str(error).replace("gemm.tiles=null", "'shipped'").removeprefix("gemm.")) from None
+        return TileTable.from_json(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"tiles: {path} cannot be read ({error}). Check the path.") from None
+    except BadTable as error:
+        raise ValueError(f"tiles: {path} {error}. Name a tiles.json from `tune`, or use 'shipped'.") from None
 
 
 @cache
 def _gemm(device: torch.device, dtype: torch.dtype, activations: Activations, tiles: str) -> Gemm:
     tables = shipped_tables() if tiles == "shipped" else [_table(tiles)]
-    if triton_obstacle(dtype, device):
+    if why_no_triton(dtype, device):
         return NativeGemm(activations)
     gpu = describe_gpu(device)
-    if tiles != "shipped" and tables[0].device != gpu.name:
+    if tiles != "shipped" and tables[0].origin.device != gpu.name:
         warnings.warn(
-            f"{tiles} was tuned on {tables[0].device}, so {gpu.name} runs default tiles", stacklevel=2
+            f"{tiles} was tuned on {tables[0].origin.device}, so {gpu.name} runs default tiles", stacklevel=2
         )
-    entries = (entry for table in tables if table.device == gpu.name for entry in table.entries)
-    legal = {e.shape: e.tile for e in entries if not objection(e.tile, e.shape, activations, gpu)}
+    entries = (entry for table in tables if table.origin.device == gpu.name for entry in table.entries)
+    legal = {e.shape: e.tile for e in entries if not why_illegal(e.tile, e.shape, activations, gpu)}
     return TritonGemm(activations, legal, gpu)

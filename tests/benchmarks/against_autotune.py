@@ -13,12 +13,14 @@ from types import SimpleNamespace
 import torch
 import triton
 
-from servetune.kernels.bench.gemm_trial import GemmTrial, random_matrix
+from servetune.kernels.bench.gemm_trial import GemmTrial
 from servetune.kernels.formats import mxfp8
+from servetune.kernels.gemm.checks import random_matrix
 from servetune.kernels.gemm.dense import gemm_triton
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import describe_gpu
+from servetune.kernels.shapes.gemm import Shape
 
 DEVICE = torch.device("cuda", 0)
 

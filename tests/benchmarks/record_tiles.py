@@ -13,8 +13,8 @@ import triton
 from servetune.kernels.bench.gemm_trial import GemmTrial
 from servetune.kernels.gemm.precompile import precompile
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tiles import Shape
 from servetune.kernels.launch.chaining import describe_gpu
+from servetune.kernels.shapes.gemm import Shape
 
 # The search is designed on the first group. The second is only ever scored.
 GROUPS = {

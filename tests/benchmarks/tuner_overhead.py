@@ -12,7 +12,7 @@ WINDOW = 200
 
 
 def main(overrides):
-    attempt, ended, gaps_ms, peaks_mb = BuiltinBackend._attempt, None, [], []
+    attempt, ended, gaps_ms, peaks_mb = BuiltinBackend.attempt, None, [], []
 
     def timed(*arguments, **options):
         nonlocal ended
@@ -23,7 +23,7 @@ def main(overrides):
         ended = time.perf_counter()
         return outcome
 
-    BuiltinBackend._attempt = timed
+    BuiltinBackend.attempt = timed
     code = cli.main(["tune", *overrides])
     for start in range(0, max(len(gaps_ms) - WINDOW + 1, 1), WINDOW):
         window = gaps_ms[start : start + WINDOW]

@@ -16,8 +16,10 @@ import pytest
 
 import forked
 from servetune.dashboards.charts import charts_of, padding_of
+from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.stores.sqlite import sqlite_url
 from servetune.tuner.tracking.mlflow_server import MlflowClient
+from servetune.tuner.trials.results.tuning import TuneResult
 
 HOSTILE = "=cmd|</script><img src=x onerror=alert(1)>[a](b)"
 # The UI asks its server for optional features on every page, and the browser logs each refusal.
@@ -54,8 +56,11 @@ def study(modelled):
 
 def test_padding_is_counted_in_rows():
     histogram = {1: 10, 3: 2, 4: 7, 9: 5}
-    assert padding_of(histogram, {"batch_sizes": [4, 8], "padding": True}) == ({1: 30, 3: 2, 4: 0, 9: 0}, 5)
-    assert padding_of(histogram, {"batch_sizes": [4, 8], "padding": False}) == (
+    assert padding_of(histogram, GraphsConfig(batch_sizes=[4, 8], padding=True)) == (
+        {1: 30, 3: 2, 4: 0, 9: 0},
+        5,
+    )
+    assert padding_of(histogram, GraphsConfig(batch_sizes=[4, 8], padding=False)) == (
         dict.fromkeys(histogram, 0),
         17,
     )
@@ -70,7 +75,9 @@ def test_a_study_leads_with_its_decision_and_rebuilds_after_a_move(study, servet
     assert [float(row["output tokens/s"]) for row in rows] == [
         found["confirmation"][side]["metrics"]["output_tok_s"] for side in ("default", "tuned")
     ]
-    charts = {chart.title: plotly.graph_objects.Figure(chart.figure) for chart in charts_of(found)}
+    charts = {
+        chart.title: plotly.graph_objects.Figure(chart.figure) for chart in charts_of(TuneResult(**found))
+    }
     assert list(charts) == TUNE_CHARTS
     assert charts["Tiles against the floor"].data[2].y[0] == pytest.approx(4096 * 4096 * 33 / 32 / 2500e3)
     assert sum(found["importance"].values()) == pytest.approx(1)

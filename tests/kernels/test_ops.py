@@ -9,7 +9,8 @@ from torch import nn
 from servetune import ops
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.gemm.dense import gemm_reference
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.shapes.gemm import Shape
 
 
 def dtype_on(device):

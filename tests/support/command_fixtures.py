@@ -70,12 +70,13 @@ def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy):
 def configs(servetune, monkeypatch):
     """The config of each job that a `measure` command line would run."""
     from servetune.tuner.commands import measure
-    from servetune.tuner.config import auto
 
     def compose(*arguments, device="cpu"):
         seen = []
         with monkeypatch.context() as patch:
-            patch.setattr(measure, "run", lambda given: seen.append(auto.settle(given, device)))
+            patch.setattr(
+                measure, "run", lambda invocation: seen.append(invocation.given.settled(device, "none"))
+            )
             outcome = servetune("measure", *arguments)
         assert outcome.code == 0, outcome.stderr
         return seen

@@ -19,7 +19,8 @@ from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
 from servetune.kernels.gemm.hopper import gemm as hopper_gemm
 from servetune.kernels.gemm.rules import default_tile, legal_tiles, shared_bytes
-from servetune.kernels.gemm.tiles import HOPPER_DESIGNS, Shape
+from servetune.kernels.gemm.tiles import HOPPER_DESIGNS
+from servetune.kernels.shapes.gemm import Shape
 from some_gpus import GPUS
 
 GPU = GPUS[sys.argv[1]]

@@ -4,14 +4,18 @@ import os
 import time
 
 from servetune.tuner.processes.loop import answer_calls
+from servetune.tuner.processes.services import ServingService
 
 
-class Host:
-    def __init__(self, report, connection):
+class Host(ServingService):
+    def __init__(self, report):
         self.report, self.config = report, None
 
-    def open_model(self, model):
-        self.config = model
+    def load(self, config):
+        self.config = config
+
+    def size_costs(self, trial):
+        raise NotImplementedError
 
     def measure(self, trial, give_up_after_s):
         if trial == "die":
@@ -26,4 +30,4 @@ class Host:
 
 
 if __name__ == "__main__":
-    answer_calls(Host)
+    answer_calls(lambda report, _: [Host(report)])

@@ -21,7 +21,7 @@ from servetune.tuner.processes import worker as process
 
 _IMPORTS = {
     "servetune.tuner.worker.main": [
-        "servetune.tuner.worker.host",
+        "servetune.tuner.worker.services",
         "transformers.models.llama.configuration_llama",
         "transformers.tokenization_utils_tokenizers",
         "torch._dynamo",

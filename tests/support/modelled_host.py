@@ -11,26 +11,26 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from servetune.kernels.gemm.rules import objection
-from servetune.kernels.gemm.tiles import Shape
-from servetune.tuner.backends.base import GroupedSpeed, Loaded, Replay
+from servetune.kernels.gemm.rules import why_illegal
+from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.processes.loop import answer_calls
-from servetune.tuner.search.serving.space import Knobs
-from servetune.tuner.trials.trial import (
-    Environment,
-    Failure,
-    GemmUse,
-    KVUse,
-    Measurement,
-    RequestRecord,
-    SizeCost,
-    Steps,
+from servetune.tuner.processes.services import (
+    Checkpoint,
+    DeviceService,
+    ServingService,
+    TextService,
+    TileService,
 )
+from servetune.tuner.search.serving.knobs import default_settings
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.measurement import Environment, GemmUse, KVUse, Measurement, RequestRecord, Steps
+from servetune.tuner.trials.timings import GroupedSpeed, Replay, SizeCost
+from servetune.tuner.trials.trial import Loaded
 from some_gpus import H100
 
 GEMMS = ((Shape(1, 4096, 4096), 1), (Shape(1, 24576, 4096), 1))
 EXPERTS = ((Shape(1, 3072, 2048, "nvfp4", 32, 0.5), 1),)
-VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
+VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc", "grouped_kernel": "abc"}
 
 
 def tile_us(shape, tile):
@@ -42,8 +42,12 @@ def step_ms(size, tiles):
     return 1 + size / 8 + sum(tile_us(shape, tile) - shape.n * shape.k / 1e6 for shape, tile in tiles) / 1e3
 
 
-class Host:
-    def __init__(self, report, connection):
+def settings_text(config):
+    return str(default_settings(config))
+
+
+class Host(DeviceService, TextService, ServingService, TileService):
+    def __init__(self):
         self.settings = json.loads(os.environ["MODELLED_HOST"])
         self.node_lost = Path(self.settings["log"]).with_suffix(".lost")
         self.rng = random.Random(0)
@@ -69,7 +73,7 @@ class Host:
             os.kill(os.getppid(), 9)
             time.sleep(600)
 
-    def claim_device(self, wanted):
+    def claim(self, wanted):
         name = self.settings.get("device", "Modelled CPU")
         name = self.settings.get("device_by_gpu", {}).get(os.environ.get("CUDA_VISIBLE_DEVICES"), name)
         name = "Spare GPU" if self.node_lost.exists() else name
@@ -81,8 +85,14 @@ class Host:
     def gpu_ids(self):
         return [self.settings.get("gpu_id") or str(os.getpid())]
 
-    def open_model(self, model):
-        return "none"
+    def checkpoint(self, model):
+        return Checkpoint("none", "modelled")
+
+    def conversations(self, config):
+        raise NotImplementedError
+
+    def encode(self, model, text):
+        raise NotImplementedError
 
     def load(self, config):
         return Loaded(self.gemms(config), None, "prompts")
@@ -93,11 +103,11 @@ class Host:
     def bench_grouped(self, shape, tile, activations):
         return GroupedSpeed(shape, tile_us(shape, tile), 9.0, 20.0, shape.active * shape.matrix_bytes)
 
-    def decode(self, outputs):
+    def decode(self, model, outputs):
         return None
 
     def size_costs(self, trial):
-        self._called("sizes", f"{Knobs.of(trial.config)} {len(trial.tiles)}")
+        self._called("sizes", f"{settings_text(trial.config)} {len(trial.tiles)}")
         sign = -1 if self.settings.get("tuned_tiles_slow_a_step") else 1
         tiles = sign * (step_ms(0, trial.tiles) - 1)
         sizes = trial.config.graphs.batch_sizes
@@ -106,23 +116,23 @@ class Host:
     def copy_bandwidth(self):
         return 2500.0
 
-    def compile_tiles(self, tiles):
-        assert not any(objection(tile, shape, "bf16", H100) for shape, tile in tiles)
+    def compile(self, tiles):
+        assert not any(why_illegal(tile, shape, "bf16", H100) for shape, tile in tiles)
 
-    def time_tile(self, shape, tile, activations):
+    def time(self, shape, tile, activations):
         self._called("tile", f"{shape} {tile}")
         wrong = self.settings.get("wrong_tile") == str(tile)
         return Failure("WrongResult: 7 elements far off") if wrong else tile_us(shape, tile)
 
-    def replay_gemms(self, config, shapes, tiles):
+    def replay(self, config, shapes, tiles):
         contenders = dict.fromkeys(("tuned", "default", "native", "cublas_bf16", "floor"), 1.0)
         return Replay(*(dict.fromkeys(config.bench.rows, contenders) for _ in range(2)), None)
 
     def measure(self, trial, give_up_after_s):
-        config, knobs = trial.config, Knobs.of(trial.config)
+        config, knobs = trial.config, default_settings(trial.config)
         self._called("measure", str(knobs))
         count, tokens, sizes = config.workload.requests, config.workload.max_tokens, knobs.batch_sizes
-        reach = min(knobs.max_batch, knobs.concurrency, count)
+        reach = min(knobs["max_batch"], knobs["concurrency"], count)
         histogram = {batch: 1 + 3 * (batch % 3 == 0) for batch in range(1, reach + 1)}
         histogram[reach] += count * tokens // reach
         replays, milliseconds = Counter(), 0
@@ -134,7 +144,7 @@ class Host:
         if seconds > 2 * give_up_after_s:
             return Failure("too slow", pruned=True)
         latency = step_ms(reach, ()) * (tokens - 1) / 1e3
-        wait = (1 + knobs.prefill_chunk / 1024) / 1e3
+        wait = (1 + knobs["prefill_chunk"] / 1024) / 1e3
         request = RequestRecord([1] * 400, [2] * tokens, seconds - latency - wait, seconds - latency, seconds)
         return Measurement(
             0,
@@ -154,4 +164,4 @@ class Host:
 
 
 if __name__ == "__main__":
-    answer_calls(Host)
+    answer_calls(lambda *_: [Host()])

@@ -1,6 +1,6 @@
 """Cards of each generation. Shared memory is the most for one block, from NVIDIA's programming guide."""
 
-from servetune.kernels.gemm.tiles import Gpu
+from servetune.kernels.launch.gpu import Gpu
 
 H100 = Gpu("H100", 90, 132, 227 << 10)
 GPUS = {

@@ -17,9 +17,10 @@ from transformers import (
 )
 
 from servetune.kernels.formats import mxfp8
-from servetune.runtime.engine.loop import Engine, EngineSettings
+from servetune.kernels.gemm.routes import route_gemms
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.engine.spec import EngineSettings
 from servetune.runtime.kv.cache import KVCache, KVLayout
-from servetune.runtime.linear.layers import route_gemms
 from servetune.runtime.models.source import FAMILIES, ModelSource
 from servetune.runtime.scheduling.request import Request
 

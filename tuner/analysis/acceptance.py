@@ -6,23 +6,14 @@ Where a server counts whole blocks of conversations, the block is the unit.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from scipy import stats
 
 from servetune.runtime.scheduling.request import EAGER, Round
-from servetune.tuner.trials.trial import Measurement, RequestRecord, Tally
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    rounds: int
-    length: float
-    rate: float
-    length_interval: tuple[float, float] | None  # 95%; None for a single conversation
-    rate_interval: tuple[float, float] | None
+from servetune.tuner.trials.findings import Acceptance, AcceptanceBreakdown
+from servetune.tuner.trials.measurement import DraftCounts, Measurement, RequestRecord
 
 
 def ratio_influence(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
@@ -36,7 +27,7 @@ class Counted(Protocol):
     @property
     def rounds(self) -> Sequence[Round]: ...
     @property
-    def tally(self) -> Tally | None: ...
+    def tally(self) -> DraftCounts | None: ...
 
 
 def _tokens_and_rounds(request: Counted, keep: Callable[[Round], bool] | None = None) -> tuple[int, int]:
@@ -93,29 +84,26 @@ def size_name(graph_size: int) -> str:
     return "eager" if graph_size == EAGER else str(graph_size)
 
 
-def breakdown(measurement: Measurement, concurrency: int) -> dict[str, Any]:
-    """The `acceptance` section of a result."""
-    requests, draft_length = measurement.requests, measurement.draft_length
-    rounds = [r for request in requests for r in request.rounds]
+def breakdown(measurement: Measurement, concurrency: int) -> AcceptanceBreakdown:
+    requests, length = measurement.requests, measurement.draft_length
 
-    def part(of: Sequence[RequestRecord] = requests, keep: Callable[[Round], bool] | None = None) -> Any:
-        found = pooled(of, draft_length, keep)
-        return found and asdict(found)
+    def at_size(size: int) -> Acceptance:
+        found = pooled(requests, length, lambda r: r.graph_size == size)
+        assert found
+        return found
 
-    def at_size(size: int) -> Any:
-        return part(keep=lambda r: r.graph_size == size)
-
+    sizes = sorted({r.graph_size for request in requests for r in request.rounds})
     in_blocks = any(request.tally and request.tally.conversations > 1 for request in requests)
     by_time = [] if in_blocks else sorted(requests, key=lambda request: request.sent_s)
-    return {
-        "overall": part(),
-        "by_position": _by_position(measurement),
-        "by_graph_size": {size_name(size): at_size(size) for size in sorted({r.graph_size for r in rounds})},
-        "first_round": part(by_time[:concurrency]),
-        "steady_state": part(by_time[concurrency:]),
-        "first_step": part(keep=lambda r: r.position == 1),
-        "later_steps": part(keep=lambda r: r.position > 1),
-    }
+    return AcceptanceBreakdown(
+        overall=pooled(requests, length),
+        by_position=_by_position(measurement),
+        by_graph_size={size_name(size): at_size(size) for size in sizes},
+        first_round=pooled(by_time[:concurrency], length),
+        steady_state=pooled(by_time[concurrency:], length),
+        first_step=pooled(requests, length, lambda r: r.position == 1),
+        later_steps=pooled(requests, length, lambda r: r.position > 1),
+    )
 
 
 def _by_position(measurement: Measurement) -> list[float]:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence
-from servetune.tuner.analysis.gain import Gain, gain_with_interval, paired_gain
+from servetune.tuner.analysis.gain import gain_with_interval, paired_gain
 from servetune.tuner.analysis.metrics import derive
-from servetune.tuner.config.schema import Config, flatten
-from servetune.tuner.trials.trial import Measurement
+from servetune.tuner.config.schema import Config
+from servetune.tuner.trials.findings import Gain
+from servetune.tuner.trials.measurement import Measurement
 
 _TIMED = (
     *("output_tok_s", "total_tok_s", "goodput_req_s"),
@@ -17,10 +18,9 @@ _TIMED = (
 )
 
 
-def config_difference(first: Config, other: Config) -> dict[str, list[Any]]:
+def config_difference(first: Config, other: Config) -> dict[str, tuple[Any, Any]]:
     """`search` follows other keys, but has no part in a comparison."""
-    before, after = (flatten(config.of_a_trial() | {"search": None}) for config in (first, other))
-    return {key: [before[key], after[key]] for key in before if before[key] != after[key]}
+    return {key: values for key, values in first.differences(other).items() if not key.startswith("search.")}
 
 
 def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:

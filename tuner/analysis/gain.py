@@ -1,23 +1,11 @@
 """Whether paired measurements show a gain, or only noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 
-
-@dataclass(frozen=True)
-class Gain:
-    """Fractions: 0.05 is 5% more. `low` and `high` bound the 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-
-    @property
-    def is_real(self) -> bool:
-        return self.low > 0
+from servetune.tuner.trials.findings import Gain
 
 
 def paired_gain(baseline: Sequence[float], challenger: Sequence[float]) -> Gain:

@@ -3,16 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import numpy as np
 from scipy import stats
 
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
-from servetune.tuner.analysis.metrics import Metrics
 from servetune.tuner.analysis.reference import Counts
-from servetune.tuner.config.schema import GatesConfig
+from servetune.tuner.config.sections.limits import GatesConfig
+from servetune.tuner.trials.findings import Gate, Metrics
 
 _MIN_CONVERSATIONS = 3
 _MIN_ROUNDS = 12
@@ -20,34 +19,7 @@ _MIN_ROUNDS = 12
 _COLLAPSE = 0.15
 
 # By conversation: tokens and rounds in the run, then tokens and rounds in the reference.
-_Tally = Mapping[int, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Gate:
-    name: str
-    passed: bool
-    value: float | None
-    limit: float  # the lowest value that passes; the highest, if the name starts with max_
-    reference: float | None = None
-    graph_size: int | None = None
-    conclusive: bool = True
-
-    @property
-    def drop(self) -> float:
-        return 1 - self.value / self.reference if self.reference and self.value is not None else 0.0
-
-    @property
-    def miss(self) -> float:
-        """How far the value lies on the wrong side of the limit, as a share of it. 0 if it passed."""
-        if self.passed:
-            return 0.0
-        return 1.0 if self.value is None else abs(self.value - self.limit) / (self.limit or 1)
-
-    def __str__(self) -> str:
-        value = "not measured" if self.value is None else f"{self.value:.3f}"
-        against = "" if self.reference is None else f" (the reference has {self.reference:.3f})"
-        return f"{self.name} is {value}, and its limit is {self.limit:.3f}{against}"
+_PairedCounts = Mapping[int, np.ndarray]
 
 
 def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
@@ -82,7 +54,7 @@ def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence
     return gates
 
 
-def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _Tally]:
+def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _PairedCounts]:
     """Sets each round against the rounds that the reference spent on the very same tokens.
 
     Small graphs serve the tail of a run, where answers are long and easy to draft. Comparing whole
@@ -107,12 +79,12 @@ def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _Tally
     return dict(tallies)
 
 
-def _is_enough(tally: _Tally) -> bool:
+def _is_enough(tally: _PairedCounts) -> bool:
     counts = np.array(list(tally.values()))
     return len(counts) >= _MIN_CONVERSATIONS and bool(counts.sum(0).min() >= _MIN_ROUNDS)
 
 
-def _length_test(tally: _Tally, tolerance: float, alpha: float, graph_size: int | None) -> Gate:
+def _length_test(tally: _PairedCounts, tolerance: float, alpha: float, graph_size: int | None) -> Gate:
     """A one-sided paired t test that the log ratio of the pooled lengths is below the tolerated drop."""
     tokens, rounds, their_tokens, their_rounds = np.array(list(tally.values())).T
     value, reference = float(tokens.sum() / rounds.sum()), float(their_tokens.sum() / their_rounds.sum())

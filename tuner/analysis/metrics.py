@@ -3,10 +3,9 @@
 import numpy as np
 
 from servetune.tuner.analysis.acceptance import pooled
-from servetune.tuner.config.schema import GoodputConfig
-from servetune.tuner.trials.trial import Measurement, RequestRecord
-
-Metrics = dict[str, float | None]
+from servetune.tuner.config.sections.limits import GoodputConfig
+from servetune.tuner.trials.findings import Metrics
+from servetune.tuner.trials.measurement import Measurement, RequestRecord
 
 
 def derive(*measurements: Measurement) -> Metrics:
@@ -36,15 +35,16 @@ def derive(*measurements: Measurement) -> Metrics:
         },
         **({"failed_requests": failed} if measurements[0].is_of_a_server else {}),
     }
-    metrics["user_tok_s"] = 1e3 / tpot_ms if (tpot_ms := metrics["tpot_ms_p50"]) else None
-    if (limits := measurements[0].goodput).is_set:
+    tpot_ms, limits, kv = metrics["tpot_ms_p50"], measurements[0].goodput, measurements[0].kv
+    metrics["user_tok_s"] = 1e3 / tpot_ms if tpot_ms else None
+    if limits.is_set:
         good = sum(_is_good(request, limits) for request in served)
         metrics |= {"goodput_req_s": good / seconds, "good_share": good / len(requests)}
     if draft_length := measurements[0].draft_length:
         acceptance = pooled(requests, draft_length)
         metrics["acceptance_length"] = acceptance.length if acceptance else None
         metrics["acceptance_rate"] = acceptance.rate if acceptance else None
-        metrics["draft_kv_bytes_per_token"] = kv.draft_bytes_per_token if (kv := measurements[0].kv) else None
+        metrics["draft_kv_bytes_per_token"] = kv.draft_bytes_per_token if kv else None
     if marks := [request.correct for request in requests if request.correct is not None]:
         metrics["gsm8k_accuracy"] = sum(marks) / len(marks)
     return metrics | {

@@ -1,11 +1,11 @@
 """What a search maximises, and how its outcome stands against the limits."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from servetune.tuner.analysis.gates import Gate
-from servetune.tuner.analysis.metrics import Metrics, derive, duration_s
-from servetune.tuner.trials.trial import Measurement
+from servetune.tuner.analysis.metrics import derive, duration_s
+from servetune.tuner.trials.findings import BindingLimit, Gate, LimitRecord, Metrics
+from servetune.tuner.trials.measurement import Measurement
 
 _Point = TypeVar("_Point")
 
@@ -35,7 +35,7 @@ def pareto_front(points: Sequence[_Point], values: Callable[[_Point], tuple[floa
     return front
 
 
-def binding_limits(trials: Sequence[tuple[str, Sequence[Gate]]]) -> dict[str, Any] | None:
+def binding_limits(trials: Sequence[tuple[str, Sequence[Gate]]]) -> BindingLimit | None:
     """For named trials that all fail: the one that misses by least, and each limit's record over all."""
     failing = [(name, gates) for name, gates in trials if not all(gate.passed for gate in gates)]
     if not failing:
@@ -47,10 +47,5 @@ def binding_limits(trials: Sequence[tuple[str, Sequence[Gate]]]) -> dict[str, An
         held = [gate for _, gates in trials for gate in gates if gate.name == name]
         best = min(held, key=lambda gate: gate.miss)
         failures = sum(not gate.passed for gate in held)
-        limits.append(
-            {"name": name, "failed": failures, "trials": len(held), "value": best.value, "limit": best.limit}
-        )
-    return {"name": worst.name, "value": worst.value, "limit": worst.limit, "miss": worst.miss} | {
-        "closest_trial": closest,
-        "limits": limits,
-    }
+        limits.append(LimitRecord(name, failures, len(held), best.value, best.limit))
+    return BindingLimit(worst.name, worst.value, worst.limit, worst.miss, closest, limits)

@@ -7,11 +7,12 @@ from pydantic import ValidationError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.request import Round
+from servetune.tuner.base.fields import Frozen
 from servetune.tuner.base.files import read_text
-from servetune.tuner.config.schema import Config, Frozen
-from servetune.tuner.config.validation import first_problem
-from servetune.tuner.traffic.workloads import digest
-from servetune.tuner.trials.trial import Measurement, Tally
+from servetune.tuner.base.identity import digest
+from servetune.tuner.base.text import first_problem
+from servetune.tuner.config.schema import Config
+from servetune.tuner.trials.measurement import DraftCounts, Measurement
 
 REFERENCE_FILE = "reference.json"
 
@@ -22,7 +23,7 @@ class Counts(Frozen):
     output: tuple[int, ...]
     rounds: tuple[Round, ...]
     correct: bool | None
-    tally: Tally | None = None
+    tally: DraftCounts | None = None
 
 
 def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
@@ -39,13 +40,15 @@ def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
     )
 
 
-def conditions_of(config: Config, prompts_digest: str) -> dict[str, Any]:
-    """What two runs must share for their counts to be comparable. The prompts come last, as the vaguest."""
+def conditions_of(config: Config, prompts_digest: str, draft_length: int | None) -> dict[str, Any]:
+    """What two runs must share for their counts to be comparable. The prompts come last, as the vaguest.
+
+    `draft_length` is None while it is not known.
+    """
     workload = config.workload
     sampled = {"workload.top_p": workload.top_p, "seed": config.seed} if workload.temperature else {}
     return {
-        # A running server shows its own only once it has been measured.
-        **({} if config.backend.url else {"draft.length": config.draft.tokens}),
+        **({} if draft_length is None else {"draft.length": draft_length}),
         "workload.temperature": workload.temperature,
         **sampled,
         "workload.ignore_eos": workload.ignore_eos,
@@ -67,7 +70,7 @@ class Reference(Frozen):
     def of(cls, config: Config, prompts_digest: str, measurement: Measurement, passed: bool) -> "Reference":
         return cls(
             format=1,
-            conditions=conditions_of(config, prompts_digest) | {"draft.length": measurement.draft_length},
+            conditions=conditions_of(config, prompts_digest, measurement.draft_length),
             made_with={
                 "model": config.model.path,
                 "quantization": config.model.quantization,
@@ -99,7 +102,8 @@ class Reference(Frozen):
 
     def check_comparable(self, conditions: dict[str, Any]) -> None:
         for key, value in conditions.items():
-            if (theirs := self.conditions.get(key)) != value:
+            theirs = self.conditions.get(key)
+            if theirs != value:
                 difference = (
                     "other prompts" if key == "prompts" else f"{key}={theirs}, and this run has {value}"
                 )

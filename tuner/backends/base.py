@@ -1,81 +1,74 @@
-"""What every backend offers, and what one reports besides measurements."""
+"""What every backend offers: a trial goes in, and a measurement or a failure comes out."""
 
-from collections.abc import Callable, Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
 
-from servetune.kernels.gemm.tiles import Quantization, Shape
-from servetune.tuner.config.schema import Config, ModelConfig
-from servetune.tuner.trials.trial import Failure, Measurement, Trial
-
-Progress = Callable[[float], object]
-Gemms = tuple[tuple[Shape, int], ...]  # those that take a tile, at M=1, with their counts in one step
+from servetune.kernels.shapes.gemm import Quantization
+from servetune.tuner.analysis.comparison import config_difference
+from servetune.tuner.config.capabilities import Capabilities
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.measurement import Environment, Measurement
+from servetune.tuner.trials.timings import SizeCost
+from servetune.tuner.trials.trial import Loaded, Progress, Trial
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A backend's model, and what can be tuned on it."""
+class BackendRequest:
+    """What a job asks for when it opens its backends."""
 
-    gemms: Gemms = ()
-    triton_obstacle: str | None = None  # why tiles cannot run
-    prompts_digest: str = ""
-    index: int = 0  # among the configs that the backend has loaded
-    stored_as: Quantization = "none"
-    model_type: str | None = None  # as in its config.json
-    notes: tuple[str, ...] = ()  # on its workload, and on what it cannot do
-
-    @property
-    def weights(self) -> set[Shape]:
-        return {shape for shape, _ in self.gemms}
+    config: Config  # provisional, since the device is not known yet
+    device: str  # auto, cpu or cuda
+    cluster_address: str | None = None  # with its credentials
+    shares_work: bool = False  # the job can keep several workers busy
 
 
-class Backend(Protocol):
-    def stop(self) -> None: ...
+class Backend(ABC):
+    capabilities: Capabilities
+    environment: Environment
 
-    def lock_gpus(self, config: Config) -> None:
-        """Waits until no other job uses them."""
-
-    def open_model(self, model: ModelConfig) -> Quantization:
-        """Checks the model's config, and says how its checkpoint is stored."""
-
+    @abstractmethod
     def load(self, config: Config) -> Loaded:
         """Raises BadInput for whatever would keep this config from running."""
 
+    @abstractmethod
+    def measure(
+        self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
+    ) -> Measurement | Failure:
+        """The trial's `loaded_config` has been loaded."""
+
+    def load_once(self, config: Config) -> Loaded:
+        key = config.model_dump_json()
+        if key not in self._loaded:
+            self._loaded[key] = self.load(config)
+        return self._loaded[key]
+
+    def stored_as(self, model: ModelConfig) -> Quantization:
+        """Checks the model's config, and says how its checkpoint is stored."""
+        return "none"
+
     def cannot_vary(self, first: Config, other: Config) -> str | None:
         """Why a change from one config to the other cannot be tried here."""
+        fixed = [key for key in config_difference(first, other) if not self.capabilities.can_vary(key)]
+        return f"backend={self.environment.backend} cannot vary {fixed[0]}" if fixed else None
 
-    def measure(
-        self, trial: Trial, progress: Progress, give_up_after_s: float = ...
-    ) -> Measurement | Failure: ...
+    def size_costs(self, trial: Trial, progress: Progress) -> dict[int, SizeCost] | Failure:
+        """Of each of the trial's graph sizes. A backend that declares `times_graphs` overrides this."""
+        return Failure(f"backend={self.environment.backend} does not time graphs")
 
-    def texts(self, measurement: Measurement) -> Sequence[str | None]: ...
+    def texts(self, model: ModelConfig, measurement: Measurement) -> Sequence[str | None]:
+        return [request.text for request in measurement.requests]
 
+    def lock_gpus(self, config: Config) -> None:  # noqa: B027
+        """Waits until no other job uses those that it runs on."""
 
-@dataclass(frozen=True)
-class Replay:
-    """`bench gemm`'s figures, by M and then by contender."""
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever it has started."""
 
-    milliseconds: dict[int, dict[str, float]]
-    relative_error: dict[int, dict[str, float]]
-    marlin_obstacle: str | None  # why Marlin did not run, although vLLM is installed
-
-
-@dataclass(frozen=True)
-class GroupedSpeed:
-    """`bench gemm`'s figures for one launch of the grouped kernel."""
-
-    shape: Shape
-    tuned_us: float
-    default_us: float
-    peer_us: float  # torch's grouped GEMM in bf16; for a linear layer, the native path
-    read_bytes: float  # of the active experts' weights
-
-
-@dataclass(frozen=True)
-class EngineSpeed:
-    """`bench engine`'s figures for one quantisation."""
-
-    decode_ms: dict[int, float]  # by batch
-    mixed_tok_s: float
-    weight_bytes: int | None  # as allocated on a GPU
-    ready_s: float
+    @cached_property
+    def _loaded(self) -> dict[str, Loaded]:
+        return {}

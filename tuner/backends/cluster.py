@@ -5,25 +5,30 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.backends.base import BackendRequest
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.pool import Pool, Turns
 from servetune.tuner.base.console import say
 from servetune.tuner.base.urls import redacted, scrubbed
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes import worker as process
+from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.worker import Worker, WorkerFault, WorkerGone, WorkerLost
-from servetune.tuner.trials.trial import Environment
+from servetune.tuner.trials.measurement import Environment
+from servetune.tuner.trials.trial import Progress
 
 _POLL_S = 0.5
+
+_Answer = TypeVar("_Answer")
 
 
 class RayWorker:
@@ -36,13 +41,9 @@ class RayWorker:
         self.running = False
 
     def call(
-        self,
-        method: str,
-        *arguments: object,
-        timeout_s: float | None = None,
-        progress: Callable[[float], object] | None = None,
-    ) -> Any:
-        return self._answer(self._started().call.remote(method, *arguments, timeout_s=timeout_s))
+        self, call: Call[_Answer], timeout_s: float | None = None, progress: Progress | None = None
+    ) -> _Answer:
+        return cast(_Answer, self._answer(self._started().call.remote(call, timeout_s)))
 
     def lock_gpus(self, ids: Sequence[str]) -> None:
         self._answer(self._started().lock_gpus.remote(ids))
@@ -82,11 +83,11 @@ class RayWorker:
 
 
 @contextmanager
-def open_cluster(
-    config: Config, address: str, wanted_device: str, many: bool
-) -> Iterator[tuple[Pool, Environment]]:
+def open_cluster(request: BackendRequest) -> Iterator[Pool[BuiltinBackend]]:
     """Workers that are alike in device and versions, so that their timings can be compared."""
-    with _connected(address), ExitStack() as backends:
+    config, wanted_device, many = request.config, request.device, request.shares_work
+    assert request.cluster_address
+    with _connected(request.cluster_address), ExitStack() as backends:
         gpus, room = _room(config, wanted_device)
         count, turns = min(config.cluster.workers or room, room) if many else 1, Turns()
         if many and count < (config.cluster.workers or 0):
@@ -109,9 +110,9 @@ def open_cluster(
             room -= batch - len(starting.backends)
         _check_alike([found[backend] for backend in chosen], list(found.values()))
         for backend in found.keys() - set(chosen):
-            backend.stop()
+            backend.close()
         say(f"Ray workers: {len(chosen)}")
-        yield Pool(chosen, turns), found[chosen[0]]
+        yield Pool(chosen, turns)
 
 
 def _room(config: Config, wanted_device: str) -> tuple[int, int]:
@@ -134,7 +135,8 @@ def _check_alike(chosen: Sequence[Environment], found: Sequence[Environment]) ->
         if other.device != chosen[0].device:
             raise BadInput(f"cluster.device: timings from {devices} cannot be mixed. Name one of them.")
         for name, version in other.versions.items():
-            if version != (first := chosen[0].versions.get(name)):
+            first = chosen[0].versions.get(name)
+            if version != first:
                 raise BadInput(
                     f"cluster.address: its nodes have {name} {first} and {version}. Make them alike."
                 )

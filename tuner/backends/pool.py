@@ -71,7 +71,10 @@ class Pool(Generic[AnyBackend]):
         unfinished: deque[_Item] = deque()
 
         def keep_busy(backend: AnyBackend) -> None:
-            while (item := unfinished.popleft() if unfinished else next(items, None)) is not None:
+            while True:
+                item = unfinished.popleft() if unfinished else next(items, None)
+                if item is None:
+                    return
                 try:
                     work(backend, item)
                 except WorkerGone:
@@ -108,5 +111,5 @@ class Pool(Generic[AnyBackend]):
         if len(self.backends) == 1:
             raise gone
         self.backends.remove(backend)
-        backend.stop()
+        backend.close()
         say(f"Going on with {len(self.backends)} workers: {gone}", "yellow")

@@ -23,7 +23,8 @@ def with_urls_redacted(text: str) -> str:
 
 def scrubbed(message: object, url: str) -> str:
     """A library's message on one line, without the secrets of `url`, in whichever form it quotes them."""
-    user_info = match[2] if (match := _USER_INFO.match(url)) else ""
+    match = _USER_INFO.match(url)
+    user_info = match[2] if match else ""
     secrets = [user_info, user_info.partition(":")[2], *(value for _, value in _SECRET_OPTION.findall(url))]
     text = str(message)
     for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):

@@ -1,8 +1,6 @@
 """Paths, names and URLs as people type them. Hydra refuses `~/x` and `run(1)`, and reads `007` as 7."""
 
-import json
-import re
-
+from servetune.tuner.base.text import quoted
 from servetune.tuner.base.urls import URL_KEYS
 
 _COMMAND_KEYS = ("backend.command", "backend.flags")
@@ -17,16 +15,6 @@ _TEXT_KEYS = (
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def as_typed(value: object) -> str:
-    """A value as it stands after the `=` of an override."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-def quoted(text: str) -> str:
-    """Backslashes are special only before a quote, the closing one included."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), text) + "'"
 
 
 def quote_paths(override: str, sweeping: bool) -> str:

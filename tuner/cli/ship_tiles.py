@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
+from servetune.kernels.gemm.tile_table import SHIPPED_FOLDER
 from servetune.runtime.models.source import ModelSource
 from servetune.tuner import cli
-from servetune.tuner.cli.overrides import as_typed
+from servetune.tuner.base.text import as_typed
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.jobs.given_tiles import SHIPPED_FOLDER
 
 
 def rebuild(model_paths: Sequence[str]) -> int:
@@ -30,7 +30,7 @@ def rebuild(model_paths: Sequence[str]) -> int:
             return code
         table = Path(out, "tiles.json")
         name = re.sub(r"\W+", "-", json.loads(table.read_bytes())["device"].lower())
-        shutil.copy(table, Path(str(SHIPPED_FOLDER), f"{name}.json"))
+        shutil.copy(table, SHIPPED_FOLDER / f"{name}.json")
     return 0
 
 

@@ -1,52 +1,55 @@
 """What ties a sweep's jobs together: one MLflow parent, sweep.json and a report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from servetune.dashboards.report import sweep_report_files
+from servetune.tuner.base.files import check_writable, write_all
+from servetune.tuner.cli.exit_codes import BAD_INPUT, FAILED
+from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
-from servetune.tuner.jobs import run_folder
 from servetune.tuner.stores.database import Database
+from servetune.tuner.stores.results import RESULT_FILE, read_sweep, write_sweep
 from servetune.tuner.tracking.mlflow_server import TrackingServer
-from servetune.tuner.tracking.runs import Outbox, TrackedRun, tracked_run
+from servetune.tuner.tracking.outbox import Outbox
+from servetune.tuner.tracking.runs import TrackedRun, tracked_run
+from servetune.tuner.trials.results.sweep import SWEEP_FORMAT, SweepJob, SweepResult
 
 
 @dataclass(frozen=True)
 class Sweep:
     command: str
-    out: Path
+    config: Config  # of one job, with the sweep's own folder as `out`
     tracked: TrackedRun
 
     def conclude(self, jobs: Sequence[tuple[str, int]]) -> None:
         """`jobs` holds each one's label and exit code."""
         listed = [
-            {"folder": str(n), "label": label, "exit_code": code} for n, (label, code) in enumerate(jobs)
+            SweepJob(folder=str(n), label=label, exit_code=code) for n, (label, code) in enumerate(jobs)
         ]
-        if failed := [job["folder"] for job in listed if job["exit_code"] in (1, 2)]:
-            self.tracked.fail(f"these jobs failed: {', '.join(map(str, failed))}")
-        if any(self.out.glob(f"*/{run_folder.RESULT_FILE}")):
-            sweep = {"format": run_folder.SWEEP_FORMAT, "command": self.command, "jobs": listed}
-            file = run_folder.write_json(self.out / run_folder.SWEEP_FILE, sweep)
-            reports = sweep_report_files(run_folder.read_sweep(self.out, "out"), self.out)
-            for artifact in (file, *run_folder.write_all(self.out, reports)):
+        if failed := [job.folder for job in listed if job.exit_code in (FAILED, BAD_INPUT)]:
+            self.tracked.fail(f"these jobs failed: {', '.join(failed)}")
+        if any(self.config.out.glob(f"*/{RESULT_FILE}")):
+            file = write_sweep(
+                self.config.out, SweepResult(format=SWEEP_FORMAT, command=self.command, jobs=listed)
+            )
+            reports = sweep_report_files(read_sweep(self.config.out, "out", self.config), self.config.out)
+            for artifact in (file, *write_all(self.config.out, reports)):
                 self.tracked.attach(artifact)
 
 
 @contextmanager
-def open_sweep(
-    command: str, config: Config, given: Mapping[str, Any], swept: Sequence[str]
-) -> Iterator[Sweep]:
-    """`config` is one job's, with the sweep's own folder as `out`."""
-    run_folder.check_writable("home", config.home)
+def open_sweep(command: str, given: GivenConfig, swept: Sequence[str]) -> Iterator[Sweep]:
+    """`given` is one job's, with the sweep's own folder as `out`."""
+    config = given.provisional
+    check_writable("home", config.home)
     config.home.mkdir(parents=True, exist_ok=True)
-    server = TrackingServer(config.home, given["tracking"]["uri"], config.tracking.experiment)
-    name = f"sweep of {command}{' over ' * bool(swept)}{', '.join(swept)}"
+    server = TrackingServer(config.home, given.as_given("tracking.uri"), config.tracking.experiment)
+    name = f"sweep of {command} over {', '.join(swept)}" if swept else f"sweep of {command}"
     tags = {"command": command, "stage": "sweep", "out": str(config.out)}
     with (
-        closing(Database(config.home, given["search"]["storage"])) as database,
+        closing(Database(config.home, given.as_given("search.storage"))) as database,
         tracked_run(Outbox(database, server), name, tags, {}) as tracked,
     ):
-        yield Sweep(command, config.out, tracked)
+        yield Sweep(command, config, tracked)

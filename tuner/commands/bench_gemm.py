@@ -1,24 +1,26 @@
 """`servetune bench gemm`: tunes tiles for a list of shapes, then replays them beside cuBLAS and Marlin."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
-from typing import Any
 
-from servetune.dashboards.terminal import summary
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.gemm.tiles import Tiles
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.analysis.metrics import Metrics
-from servetune.tuner.backends.base import Gemms, Loaded, Replay
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.base.console import progress_bar, results
+from servetune.tuner.base.console import progress_bar
 from servetune.tuner.config.schema import Config
-from servetune.tuner.jobs.job import Job, succeeded
-from servetune.tuner.jobs.start import open_job
+from servetune.tuner.jobs.invocation import Invocation
+from servetune.tuner.jobs.job import Job
+from servetune.tuner.jobs.start import JobPlan, open_job
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.services import TileService
 from servetune.tuner.search.tiles.space import shapes_to_tune
 from servetune.tuner.search.tiles.trials import as_tiles, copy_bandwidth, search_tiles
-from servetune.tuner.trials.trial import Tiles
+from servetune.tuner.trials.failure import succeeded
+from servetune.tuner.trials.findings import Metrics
+from servetune.tuner.trials.results.benchmarks import GemmBenchResult, NamedGroupedSpeed, TunedTile
+from servetune.tuner.trials.timings import Replay
+from servetune.tuner.trials.trial import Gemms, Loaded
 
 Shapes = tuple[tuple[int, int, int], ...]  # (N, K, count)
 
@@ -35,53 +37,59 @@ def minimax_m3(tp: int) -> Shapes:
     )
 
 
-def run(given: Mapping[str, Any]) -> None:
+def run(invocation: Invocation) -> None:
+    plan = JobPlan("bench", _run_name, shares_work=True, needs_our_runtime=True, loads_model=False)
     with open_job(
-        "bench gemm", given, partial(_prepare, given["model"]["quantization"]), with_model=False
+        invocation, plan, partial(_prepare, invocation.given.as_given("model.quantization"))
     ) as job:
         config, gpu, gemms = job.config, job.environment.gpu, job.loaded.gemms
         shapes = tuple((shape.n, shape.k, count) for shape, count in gemms if not shape.is_grouped)
         launches = shapes_to_tune(gemms, dict.fromkeys(config.bench.rows, 1))
         started = time.monotonic()
         tuned = search_tiles(job, launches, gpu) if gpu and config.search.tile_trials else []
-        tuning_s, tiles = time.monotonic() - started, as_tiles(tuned, job.given.tiles)
+        tuning_s, tiles = time.monotonic() - started, as_tiles(tuned, job.given_tiles.tiles)
         table_file = job.write_tiles(tiles, [found.shape.bucket() for found in tuned])
         replay, grouped = Replay({}, {}, None), _grouped(job, tiles)
         if shapes:
             with progress_bar("Replay") as progress:
-                replay = succeeded(job.backend.replay_gemms(config, shapes, tiles, progress), "The replay")
-        if replay.marlin_obstacle:
-            job.note(f"Marlin is left out: {replay.marlin_obstacle}.")
+                call = call_of(TileService.replay, config, shapes, tiles)
+                replay = succeeded(job.backend.attempt(call, progress), "The replay")
+        if replay.why_no_marlin:
+            job.note(f"Marlin is left out: {replay.why_no_marlin}.")
         metrics: Metrics = {
             f"replay_ms/{rows}/{contender}": milliseconds
             for rows, contenders in replay.milliseconds.items()
             for contender, milliseconds in contenders.items()
         }
-        sections = {
-            "shapes": shapes,
-            "replay_ms": replay.milliseconds,
-            "relative_error": replay.relative_error,
-            "grouped": grouped,
-            "tiles": [found.described() for found in tuned],
-            "copy_gb_s": copy_bandwidth(job) if tuned or grouped else None,
-            "tuning_s": tuning_s,
-        }
-        results.print(summary(job.save(metrics, sections, [table_file])))
+        result = GemmBenchResult(
+            **job.header(),
+            metrics=metrics,
+            shapes=shapes,
+            replay_ms=replay.milliseconds,
+            relative_error=replay.relative_error,
+            grouped=grouped,
+            tiles=[TunedTile.of(found) for found in tuned],
+            copy_gb_s=copy_bandwidth(job) if tuned or grouped else None,
+            tuning_s=tuning_s,
+        )
+        job.conclude(result, [table_file])
 
 
-def _grouped(job: Job[BuiltinBackend], tiles: Tiles) -> list[dict[str, Any]]:
+def _run_name(config: Config) -> str:
+    return f"bench gemm {config.bench.shapes if isinstance(config.bench.shapes, str) else 'listed shapes'}"
+
+
+def _grouped(job: Job[BuiltinBackend], tiles: Tiles) -> list[NamedGroupedSpeed]:
     """Each alone: a whole model's experts fit no GPU."""
-    config, by_bucket = job.config, dict(tiles)
-    shapes = [
-        weights.at(m) for weights, _ in job.loaded.gemms if weights.is_grouped for m in config.bench.rows
-    ]
-    outcomes = (
-        job.backend.bench_grouped(s, by_bucket.get(s.bucket()), config.gemm.activations) for s in shapes
-    )
-    return [
-        asdict(succeeded(found, str(s))) | {"matrix": s.matrix_name}
-        for s, found in zip(shapes, outcomes, strict=True)
-    ]
+    config, by_bucket, speeds = job.config, dict(tiles), []
+    grouped = (weights for weights, _ in job.loaded.gemms if weights.is_grouped)
+    for shape in (weights.at(m) for weights in grouped for m in config.bench.rows):
+        call = call_of(
+            TileService.bench_grouped, shape, by_bucket.get(shape.bucket()), config.gemm.activations
+        )
+        speed = succeeded(job.backend.attempt(call), str(shape))
+        speeds.append(NamedGroupedSpeed(**vars(speed), matrix=shape.matrix_name))
+    return speeds
 
 
 def _prepare(quantization: str, backend: BuiltinBackend, config: Config) -> Loaded:
@@ -99,9 +107,9 @@ def _prepare(quantization: str, backend: BuiltinBackend, config: Config) -> Load
 
 def _of_the_model(backend: BuiltinBackend, config: Config, quantization: str) -> Gemms:
     """One rank's. An unquantised checkpoint is taken in MXFP8, unless the config says otherwise."""
-    stored_as = backend.open_model(config.model)
+    stored_as = backend.stored_as(config.model)
     if quantization == "auto":
         quantization = "mxfp8" if stored_as == "none" else stored_as
-    if gemms := backend.gemms(config.changed({"model.quantization": quantization})):
+    if gemms := backend.ask(call_of(TileService.gemms, config.changed({"model.quantization": quantization}))):
         return gemms
     raise BadInput("model.quantization: with none, this model has no GEMM of ours. Use mxfp8 or nvfp4.")

@@ -1,7 +1,7 @@
 """`servetune export`: a finished run's config, as the files that another engine starts from."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,10 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.stored_config import StoredConfig
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.base.console import results, say
-from servetune.tuner.cli.hydra_app import dispatch as hydra_app
-from servetune.tuner.cli.overrides import as_typed
-from servetune.tuner.config import auto
+from servetune.tuner.base.files import write, write_json
+from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.combinations import check_ranks
-from servetune.tuner.config.schema import UNMEASURED, Config, flatten
+from servetune.tuner.config.schema import UNMEASURED, Config
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import (
     EXPORTERS,
@@ -29,6 +28,7 @@ from servetune.tuner.exports.engines import (
 from servetune.tuner.exports.heads import servable_head
 from servetune.tuner.exports.source import Source, exportable
 from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.invocation import Invocation
 
 PROVENANCE_FORMAT = 1
 # What may differ where the config is deployed.
@@ -38,8 +38,8 @@ _CHANGEABLE = (
 )
 
 
-def run(given: Mapping[str, Any]) -> None:
-    own = auto.settle(given)
+def run(invocation: Invocation) -> None:
+    own = invocation.given.provisional
     request, out = own.export, own.out
     if not (request.source and request.target):
         raise BadInput(
@@ -47,13 +47,13 @@ def run(given: Mapping[str, Any]) -> None:
         )
     exporter = EXPORTERS[request.target]
     version = checked_version(exporter, request.version, "export.version")
-    source = exportable(request.source, request.config, given)
-    config, changes = _deployed(source, own)
+    source = exportable(request.source, request.config, own)
+    config, changes = _deployed(source, own, invocation.typed_keys)
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
     moved = "model.path" in changes and Path(config.model.path).is_dir()
-    stored_as = StoredConfig(config.model.path).stored_as if moved else source.result["stored_as"]
-    deployment = Deployment(config, None, stored_as, source.result["model_type"])
+    stored_as = StoredConfig(config.model.path).stored_as if moved else source.result.stored_as
+    deployment = Deployment(config, None, stored_as, source.result.model_type)
     expand = partial(expand_head, config if moved else source.config)
     export = export_for(
         exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version
@@ -71,7 +71,7 @@ def run(given: Mapping[str, Any]) -> None:
         for program in export.programs
         if program.settings
     ]
-    script = run_folder.write(out / "launch.sh", launch_script(exporter, export, remarks))
+    script = write(out / "launch.sh", launch_script(exporter, export, remarks))
     script.chmod(0o755)
     provenance = {
         "format": PROVENANCE_FORMAT,
@@ -84,7 +84,7 @@ def run(given: Mapping[str, Any]) -> None:
         "warnings": warnings,
         "not_expressed": export.caveats,
     }
-    run_folder.write_json(out / "provenance.json", provenance)
+    write_json(out / "provenance.json", provenance)
     for caveat in export.caveats:
         say(caveat, "yellow")
     for warning in warnings:
@@ -96,11 +96,9 @@ def run(given: Mapping[str, Any]) -> None:
     )
 
 
-def _deployed(source: Source, own: Config) -> tuple[Config, dict[str, Any]]:
+def _deployed(source: Source, own: Config, typed_keys: Sequence[str]) -> tuple[Config, dict[str, Any]]:
     """The run's config with the keys that were typed beside `export`, and those that changed it."""
-    typed = [
-        key for key in hydra_app.typed_keys() if key.partition(".")[0] not in (*UNMEASURED, "home", "out")
-    ]
+    typed = [key for key in typed_keys if key.partition(".")[0] not in (*UNMEASURED, "home", "out")]
     if fixed := [key for key in typed if key not in _CHANGEABLE and not key.startswith("hydra")]:
         raise BadInput(
             f"{fixed[0]}: an export holds what was measured. Measure that first. Here, only "

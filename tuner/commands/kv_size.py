@@ -1,17 +1,14 @@
 """`servetune kv-size`: what a token's KV takes on each rank, with no model loaded."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.kv.geometry import KVGeometry
 from servetune.runtime.parallel.layout import Indivisible, Layout, Shard
 from servetune.tuner.base.console import results
-from servetune.tuner.config import auto
+from servetune.tuner.jobs.invocation import Invocation
 
 
-def run(given: Mapping[str, Any]) -> None:
-    size = auto.settle(given).kv_size
+def run(invocation: Invocation) -> None:
+    size = invocation.given.provisional.kv_size
     lines = [f"KV bytes per token per rank: layers={size.layers}, head_dim={size.head_dim}, TP{size.tp}"]
     for heads in reversed(size.kv_heads):
         try:

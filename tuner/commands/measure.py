@@ -1,20 +1,22 @@
 """`servetune measure`: one configuration, once."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from servetune.tuner.base.console import progress_bar
-from servetune.tuner.jobs import run_folder
-from servetune.tuner.jobs.job import succeeded
+from servetune.tuner.base.files import write
+from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.judge import open_judged_job
+from servetune.tuner.jobs.start import JobPlan
+from servetune.tuner.trials.failure import succeeded
+from servetune.tuner.trials.results.serving import ServingResult
 
 
-def run(given: Mapping[str, Any]) -> None:
-    with open_judged_job("measure", given) as (job, judge):
+def run(invocation: Invocation) -> None:
+    with open_judged_job(invocation, JobPlan()) as (job, judge):
         with progress_bar(f"Serving {job.config.workload.name}") as progress:
             measurement = succeeded(job.backend.measure(job.default, progress), "The measurement")
-        job.heed(measurement)
+        job.keep_notes_and_versions(measurement)
+        texts = job.backend.texts(job.config.model, measurement)
         rows = (
             {
                 "prompt_token_ids": request.prompt_token_ids,
@@ -22,11 +24,10 @@ def run(given: Mapping[str, Any]) -> None:
                 "text": text,
                 **({"failure": request.failure} if request.failure else {}),
             }
-            for request, text in zip(measurement.requests, job.backend.texts(measurement), strict=True)
+            for request, text in zip(measurement.requests, texts, strict=True)
         )
-        outputs = run_folder.write(
-            job.config.out / "outputs.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows)
-        )
+        outputs = write(job.config.out / "outputs.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows))
         judged = judge.judge(job.default, measurement)
-        judge.conclude(judged, {}, [outputs])
+        fields, files = judge.write_up(judged)
+        job.conclude(ServingResult(**fields), [outputs, *files])
     judged.enforce()

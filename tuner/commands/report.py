@@ -1,34 +1,28 @@
 """`servetune report`: the report of a run or a sweep, again, from its stored results."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from servetune.dashboards.report import report_files, sweep_report_files
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.console import results
-from servetune.tuner.cli.hydra_app import dispatch as hydra_app
-from servetune.tuner.config import auto
+from servetune.tuner.base.files import check_writable, write_all
 from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.invocation import Invocation
+from servetune.tuner.stores.results import SWEEP_FILE, read_result, read_sweep
 
 
-def run(given: Mapping[str, Any]) -> None:
-    config = auto.settle(given)
-    if not (folder := config.report.source):
+def run(invocation: Invocation) -> None:
+    config = invocation.given.provisional
+    folder = config.report.source
+    if not folder:
         raise BadInput("report.from is missing. Name the folder of a finished run or sweep.")
-    out = config.out if "out" in hydra_app.typed_keys() else folder
-    try:
-        if (folder / run_folder.SWEEP_FILE).exists():
-            files = sweep_report_files(run_folder.read_sweep(folder, "report.from"), folder)
-        else:
-            files = report_files(run_folder.read_result(folder, "report.from"), folder)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise BadInput(
-            f"report.from: {folder} holds a result that is not whole ({error!r}). Run it again."
-        ) from None
+    out = config.out if "out" in invocation.typed_keys else folder
+    if (folder / SWEEP_FILE).exists():
+        files = sweep_report_files(read_sweep(folder, "report.from", config), folder)
+    else:
+        files = report_files(read_result(folder, "report.from", config), folder)
     if out == folder:
-        run_folder.check_writable("report.from", out)
+        check_writable("report.from", out)
     else:
         run_folder.check_unused(out)
     out.mkdir(parents=True, exist_ok=True)
-    for file in run_folder.write_all(out, files):
+    for file in write_all(out, files):
         results.print(str(file))

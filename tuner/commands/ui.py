@@ -1,17 +1,15 @@
 """`servetune ui`: the MLflow UI for a home, on loopback."""
 
 import socket
-from collections.abc import Mapping
-from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.console import say
-from servetune.tuner.config import auto
+from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.tracking.mlflow_server import serve_ui, store_file
 
 
-def run(given: Mapping[str, Any]) -> None:
-    config = auto.settle(given)
+def run(invocation: Invocation) -> None:
+    config = invocation.given.provisional
     if not store_file(config.home).is_file():
         raise BadInput(
             f"home: {config.home} holds no runs. Run `servetune tune` first, or name another home."

@@ -1,20 +1,17 @@
 """Keys that are each valid, but not together."""
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
 
-# They need the model's logits, or a view inside the engine.
-_BUILTIN_ONLY = (
-    *("gates.min_choice_accuracy", "gates.min_logit_agreement", "gates.max_memory_gb"),
-    *("gates.max_graph_memory_mb", "gates.max_capture_s", "probes.multiple_choice", "probes.logit_requests"),
-    *("cluster.address", "model.layers"),
-)
 
-
-def check_combinations(config: Config) -> None:
+def check_combinations(config: Config, capabilities: Capabilities) -> None:
     """A setting that could have no effect is an error, most of all a gate that could never fail."""
-    gates, has_draft = config.gates, config.draft.name != "none" or _may_count_drafts(config)
-    _check_backend(config)
+    gates = config.gates
+    # A backend with settings of its own has whichever head it was started with.
+    may_have_its_own = capabilities.counts_drafts and not capabilities.serves_the_config
+    has_draft = config.draft.name != "none" or may_have_its_own
+    _check_backend(config, capabilities)
     check_ranks(config)
     if (config.workload.name == "file") != (config.workload.path is not None):
         raise BadInput("workload.path and workload=file go together. Set both, or neither.")
@@ -52,34 +49,32 @@ def check_combinations(config: Config) -> None:
             raise BadInput(f"gates.{key} needs {what}. Add that, or set the gate to null.")
 
 
-def _may_count_drafts(config: Config) -> bool:
-    """A running server has whichever head it was started with."""
-    return bool(config.backend.url) and config.backend.name != "openai"
-
-
-def _check_backend(config: Config) -> None:
-    backend = config.backend
-    if backend.name == "openai" and not backend.url:
-        raise BadInput("backend=openai needs backend.url. Add that, or name an engine that can be started.")
-    unused: tuple[str, ...]
-    if not backend.is_external:
-        unused = ("url", "metrics_url", "model", "version", "command", "flags")
-        reason = "it needs backend=vllm, sglang or trtllm"
-    elif backend.url:
-        unused, reason = ("version", "command", "flags"), "the server at backend.url is running already"
-    else:
-        unused, reason = ("metrics_url", "model"), "it describes a server at backend.url"
-    for name in unused:
-        if getattr(backend, name):
-            raise BadInput(f"backend.{name} has no effect: {reason}. Change either.")
-    if not backend.is_external:
-        return
-    for section, name in (key.split(".") for key in _BUILTIN_ONLY):
-        if (value := getattr(getattr(config, section), name)) is not None and (value or section == "gates"):
-            raise BadInput(
-                f"{section}.{name} is not supported on a server. Leave it out, or use backend=builtin."
-            )
-    if config.fault != "none":
+def _check_backend(config: Config, capabilities: Capabilities) -> None:
+    if capabilities.needs_url and not config.backend.url:
+        raise BadInput(
+            f"backend={config.backend.name} needs backend.url. "
+            "Add that, or name an engine that can be started."
+        )
+    for key, reason in capabilities.unused_keys.items():
+        if config.value_of(key):
+            raise BadInput(f"{key} has no effect: {reason}. Change either.")
+    is_supported = {
+        "gates.min_choice_accuracy": capabilities.gives_logits,
+        "gates.min_logit_agreement": capabilities.gives_logits,
+        "gates.max_memory_gb": capabilities.measures_memory,
+        "gates.max_graph_memory_mb": capabilities.measures_memory,
+        "gates.max_capture_s": capabilities.times_graphs,
+        "probes.multiple_choice": capabilities.gives_logits,
+        "probes.logit_requests": capabilities.gives_logits,
+        "cluster.address": capabilities.runs_our_runtime,
+        "model.layers": capabilities.runs_our_runtime,
+    }
+    for key, supported in is_supported.items():
+        value = config.value_of(key)
+        is_set = value is not None if key.startswith("gates.") else bool(value)
+        if is_set and not supported:
+            raise BadInput(f"{key} is not supported on a server. Leave it out, or use backend=builtin.")
+    if config.fault != "none" and not capabilities.runs_our_runtime:
         raise BadInput("fault: only the built-in runtime can inject one. Use fault=none, or backend=builtin.")
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from servetune.tuner.config.schema import MAX_BATCH
+from servetune.tuner.config.sections.serving import MAX_BATCH
 
 _MAX_CANDIDATES = 64
 

@@ -1,14 +1,14 @@
-"""From values that do not fit the config, or a stored format, to one message that names the mend."""
+"""From values that do not fit the config to one message that names the mend."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.text import flatten, suggestion
 from servetune.tuner.base.urls import redacted
-from servetune.tuner.config.schema import Config, flatten
+from servetune.tuner.config.schema import Config
 
 
 def _expectations(section: type[BaseModel]) -> dict[str, Any]:
@@ -24,21 +24,20 @@ _START = "Start a config file with `defaults: [config, _self_]`."
 EXPECTED: dict[str, str] = flatten(_expectations(Config))
 
 
-def first_problem(error: ValidationError) -> str:
-    """Where a stored file departs from its format, and how."""
-    problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg']}"
-
-
-def suggestion(typed: str, choices: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(typed, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
 def unknown_key(key: str) -> BadInput:
     if key in EXPECTED:
         return BadInput(f"{key} is missing from the config. {_START}")
     return BadInput(f"{key}: there is no such key.{suggestion(key, EXPECTED)} `--cfg job` lists the keys.")
+
+
+def check_choice(key: str, value: object, choices: Collection[str], takes_auto: bool = False) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise _not_valid(key, value, f"one of {', '.join(choices)}", takes_auto)
+
+
+def _not_valid(key: str, value: object, expected: str, takes_auto: bool) -> BadInput:
+    shown = redacted(value) if isinstance(value, str) else value
+    return BadInput(f"{key}: {shown!r} is not valid. Use {'auto, or ' if takes_auto else ''}{expected}.")
 
 
 def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config:
@@ -58,6 +57,4 @@ def validate(values: Mapping[str, Any], automatic: Iterable[str] = ()) -> Config
             f"{path[0]} is a section: set the keys in it, which `--cfg job` lists. "
             f"It was given {redacted(ascii(problem['input']))}."
         )
-    value = flatten(values).get(key, problem["input"])
-    value = redacted(value) if isinstance(value, str) else value
-    raise BadInput(f"{key}: {value!r} is not valid. Use {'auto, or ' * (key in automatic)}{EXPECTED[key]}.")
+    raise _not_valid(key, flatten(values).get(key, problem["input"]), EXPECTED[key], key in automatic)

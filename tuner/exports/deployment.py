@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from servetune.kernels.gemm.tiles import Quantization
-from servetune.tuner.config.schema import Config, ParallelConfig
+from servetune.kernels.shapes.gemm import Quantization
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import ParallelConfig
 from servetune.tuner.exports.heads import Head
 
 HOST = "127.0.0.1"
@@ -142,6 +143,6 @@ def release(version: Version) -> tuple[int, ...]:
     return (*version.release, 0)[:3]
 
 
-def stated(settings: dict[str, Any]) -> dict[str, Any]:
+def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
     """Without None and False. A flag takes None for the text "None", and vLLM 0.26 skips a False."""
     return {key: value for key, value in settings.items() if value is not None and value is not False}

@@ -9,12 +9,12 @@ import yaml
 from packaging.version import InvalidVersion, Version
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.files import write
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
 from servetune.tuner.exports.sglang import SGLANG
 from servetune.tuner.exports.trtllm import TRTLLM
 from servetune.tuner.exports.vllm import VLLM
-from servetune.tuner.jobs import run_folder
 
 EXPORTERS = {exporter.name: exporter for exporter in (TRTLLM, VLLM, SGLANG)}
 
@@ -48,9 +48,7 @@ def arguments_of(program: Program, file: str) -> list[str]:
 
 
 def write_settings(file: Path, settings: object, remarks: Sequence[str] = ()) -> Path:
-    return run_folder.write(
-        file, _comment(remarks) + yaml.dump(settings, Dumper=ListsInline, sort_keys=False)
-    )
+    return write(file, _comment(remarks) + yaml.dump(settings, Dumper=ListsInline, sort_keys=False))
 
 
 def launch_script(exporter: Exporter, export: Export, remarks: Sequence[str]) -> str:

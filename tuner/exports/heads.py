@@ -8,8 +8,8 @@ from pathlib import Path
 
 from servetune.runtime.drafts.head_keys import COMPACT_KEY, declared_taps, with_taps
 from servetune.runtime.weights.files import ModelFiles
-from servetune.tuner.config.schema import DraftConfig
-from servetune.tuner.jobs import run_folder
+from servetune.tuner.base.files import write
+from servetune.tuner.config.sections.serving import DraftConfig
 
 
 @dataclass(frozen=True)
@@ -38,5 +38,5 @@ def servable_head(draft: DraftConfig, folder: Path, expand: Callable[[Path], Non
         names = {"model.safetensors", "pytorch_model.bin", *index.get("weight_map", {}).values()}
         for file in filter(None, map(files.find, (*names, "model.safetensors.index.json"))):
             shutil.copyfile(file, folder / file.name)
-    run_folder.write(folder / "config.json", json.dumps(with_taps(stored, taps), indent=2) + "\n")
+    write(folder / "config.json", json.dumps(with_taps(stored, taps), indent=2) + "\n")
     return Head(str(folder), tuple(taps), is_speculators)

@@ -1,12 +1,11 @@
 """best.yaml: a whole config that servetune runs again, from wherever its folder is."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
-
 import yaml
 
+from servetune.tuner.base.text import literal
+from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import UNMEASURED, Config
+from servetune.tuner.config.tree import Tree
 
 _HEADER = """\
 # Run this with: servetune measure --config-dir THIS_FOLDER --config-name {name}
@@ -19,14 +18,14 @@ _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
 _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
     *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
-    *("backend.name", "search.paddings"),
+    *("device", "backend.name", "search.paddings"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )
 
 
 def best_yaml(
     config: Config,
-    given: Mapping[str, Any],
+    given: GivenConfig,
     tiles_file: str | None,
     name: str = "best",
     caveat: str | None = None,
@@ -36,17 +35,11 @@ def best_yaml(
     values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
     values["gates"]["record"] = None
     values["search"] |= {"study": None, "storage": None}
-    values["device"] = given["device"]
-    for section, name in (key.split(".") for key in _SAVED_AS_GIVEN):
-        values[section][name] = given[section][name]
+    for key in _SAVED_AS_GIVEN:
+        Tree(values).set(key, given.as_given(key))
     faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
     header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)
     return header + yaml.dump(values, Dumper=_ForHydra, sort_keys=False, allow_unicode=True)
-
-
-def literal(text: str) -> str:
-    """Escapes what OmegaConf would read as an interpolation."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 class ListsInline(yaml.SafeDumper):

@@ -1,5 +1,6 @@
 """`sglang.launch_server --config`."""
 
+import math
 from typing import Any
 
 from packaging.version import Version
@@ -12,7 +13,7 @@ from servetune.tuner.exports.deployment import (
     Program,
     Role,
     release,
-    stated,
+    without_unset,
 )
 
 _ATTENTION_DP_SIZE = (0, 5, 22)
@@ -49,7 +50,8 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
     page = deployment.page_size
     if page != role.page_size:
         caveats.append(f"A page of {role.page_size} tokens: SGLang's pages hold {page}.")
-    if (chunk := -(-role.prefill_chunk // page) * page) != role.prefill_chunk:
+    chunk = math.ceil(role.prefill_chunk / page) * page
+    if chunk != role.prefill_chunk:
         caveats.append(f"A prefill chunk of {role.prefill_chunk} is rounded up to whole pages: {chunk}.")
     replicas = ranks.tp if ranks.attention_dp else 1  # SGLang divides its limits among them
     data_parallel = (
@@ -66,7 +68,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         # It would take the target's.
         "speculative-draft-model-quantization": "unquant" if config.model.quantization != "none" else None,
     }
-    return stated(
+    return without_unset(
         {
             "model-path": config.model.path,
             "host": HOST,

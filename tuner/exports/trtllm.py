@@ -64,7 +64,8 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         "cuda_graph_config": graphs if role.graph_sizes else None,  # an empty list would mean the default one
         "return_perf_metrics": True,  # which serves the counters
     }
-    if (tokens := list(role.prefill_graphs)) and release(version) >= _PREFILL_GRAPH_KEYS:
+    tokens = list(role.prefill_graphs)
+    if tokens and release(version) >= _PREFILL_GRAPH_KEYS:
         settings |= {"prefill_cuda_graph_backend": "piecewise", "prefill_capture_num_tokens": tokens}
     elif tokens:
         settings["torch_compile_config"] = {"enable_piecewise_cuda_graph": True, "capture_num_tokens": tokens}

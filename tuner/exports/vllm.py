@@ -12,7 +12,7 @@ from servetune.tuner.exports.deployment import (
     Program,
     Role,
     release,
-    stated,
+    without_unset,
 )
 
 _PER_REQUEST_COUNTS = (0, 29, 0)
@@ -65,7 +65,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         "model": head.path,
         "num_speculative_tokens": config.draft.length,
     }
-    return stated(
+    return without_unset(
         {
             "model": config.model.path,
             "host": HOST,

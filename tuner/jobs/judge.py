@@ -2,26 +2,29 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servetune.dashboards.terminal import summary
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.acceptance import breakdown
-from servetune.tuner.analysis.gates import Gate, fixed_gates, junit_xml, paired_gates
+from servetune.tuner.analysis.gates import fixed_gates, junit_xml, paired_gates
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
-from servetune.tuner.backends.base import Backend, Loaded
-from servetune.tuner.base.console import results
-from servetune.tuner.config import auto
-from servetune.tuner.config.schema import Config, DraftConfig
-from servetune.tuner.jobs import run_folder
-from servetune.tuner.jobs.job import Job, succeeded
-from servetune.tuner.jobs.start import open_job
-from servetune.tuner.trials.trial import GateFailed, Measurement, Trial
+from servetune.tuner.backends.base import Backend
+from servetune.tuner.base.files import check_writable, write
+from servetune.tuner.config.schema import Config
+from servetune.tuner.jobs.invocation import Invocation
+from servetune.tuner.jobs.job import Job
+from servetune.tuner.jobs.start import JobPlan, open_job
+from servetune.tuner.stores.steps import StudyStep
+from servetune.tuner.trials.failure import GateFailed, succeeded
+from servetune.tuner.trials.findings import Gate
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.results.serving import ServingFields
+from servetune.tuner.trials.trial import Loaded, Trial
 
 
 @dataclass(frozen=True)
@@ -58,51 +61,47 @@ class Judged:
 
 
 class Judge:
-    def __init__(self, job: Job, reference: Reference | None) -> None:
+    def __init__(self, job: Job[Any], reference: Reference | None) -> None:
         self._job = job
         self.reference = reference
-        self._controls: dict[DraftConfig, tuple[Counts, ...]] = {}
-        self._measuring: set[DraftConfig] = set()
+        self._controls: dict[str, tuple[Counts, ...]] = {}  # by the control's config
+        self._measuring: set[str] = set()
 
-    def control(self, config: Config, backend: Backend | None = None) -> tuple[Counts, ...]:
+    def control(self, trial: Trial, backend: Backend | None = None) -> tuple[Counts, ...]:
         """The same head and draft length on the plainest path: one process, no graphs, KV of its own."""
-        config = config.model_copy(update={"engine": self._job.config.engine})  # whichever trial asks first
-        clients = max(self._job.config.workload.concurrency, config.engine.max_batch)
-        plainest = config.changed(
+        base, draft = trial.loaded_config, trial.config.draft
+        plainest = base.model_copy(update={"draft": draft}).changed(
             {
                 "arm.name": "aggregated",
                 "graphs.batch_sizes": [],
                 "engine.prefill_graphs": [],
                 "draft.kv": "separate",
-                "workload.concurrency": clients,
+                "workload.concurrency": max(base.workload.concurrency, base.engine.max_batch),
                 "workload.rate": None,
                 "workload.replay": False,
-                "workload.warm_up": max(config.workload.warm_up, 1),
+                "workload.warm_up": max(base.workload.warm_up, 1),
                 "probes.logit_requests": 0,
             }
         )
-        draft = plainest.draft
-        while draft in self._measuring:  # on another worker
+        key, control = plainest.model_dump_json(), Trial(plainest, base=base)
+        while key in self._measuring:  # on another worker
             with self._job.pool.turns.waiting():
                 time.sleep(0.1)
-        if draft not in self._controls:
-            key, name = f"control/{draft.length}", f"control: {draft.name}, draft length {draft.length}"
-            self._measuring.add(draft)
+        if key not in self._controls:
+            step, name = (
+                StudyStep("control", (control,)),
+                f"control: {draft.name}, draft length {draft.length}",
+            )
+            self._measuring.add(key)
             try:
-                outcome = self._job.measure_once(
-                    key, name, "control", Trial(plainest), lambda _: None, backend
-                )
+                outcome = self._job.measure_once(step, name, control, lambda _: None, backend)
             finally:
-                self._measuring.remove(draft)
-            self._controls[draft] = counts_of(succeeded(outcome, "The control run"))
-        return self._controls[draft]
+                self._measuring.remove(key)
+            self._controls[key] = counts_of(succeeded(outcome, "The control run"))
+        return self._controls[key]
 
     def judge(
-        self,
-        trial: Trial,
-        measurement: Measurement,
-        control: bool = False,
-        backend: Backend | None = None,
+        self, trial: Trial, measurement: Measurement, control: bool = False, backend: Backend | None = None
     ) -> Judged:
         """With `control`, a job that has no reference measures one of its own."""
         gates = fixed_gates(trial.config.gates, derive(measurement))
@@ -110,54 +109,52 @@ class Judge:
             self.reference.check_comparable({"draft.length": measurement.draft_length})
             gates += paired_gates(trial.config.gates, counts_of(measurement), self.reference.requests)
         elif control and measurement.draft_length:
-            gates += paired_gates(
-                trial.config.gates, counts_of(measurement), self.control(trial.config, backend)
-            )
+            gates += paired_gates(trial.config.gates, counts_of(measurement), self.control(trial, backend))
         return Judged(trial, measurement, gates)
 
-    def conclude(
-        self,
-        judged: Judged,
-        sections: Mapping[str, Any],
-        files: Sequence[Path] = (),
-        repeats: Sequence[Measurement] = (),
-        may_record: bool = True,
-    ) -> None:
-        """Writes the result and its gates, and prints the summary."""
+    def write_up(
+        self, judged: Judged, repeats: Sequence[Measurement] = (), may_record: bool = True
+    ) -> tuple[ServingFields, list[Path]]:
+        """Writes the reference and the JUnit file. Returns them, after what a result says of this run."""
         job, config, measurement = self._job, judged.trial.config, judged.measurement
-        tested = (
+        is_tested = (
             any(gate.name == "acceptance_length" for gate in judged.gates) or not measurement.draft_length
         )
-        if self.reference and not tested:
+        if self.reference and not is_tested:
             job.note("The run has too few requests or rounds to test its acceptance against the reference.")
-        provisional = not (self.reference and tested)
+        provisional = not (self.reference and is_tested)
         reference = Reference.of(config, job.loaded.prompts_digest, measurement, not judged.failed)
-        written = [*files, run_folder.write(config.out / REFERENCE_FILE, reference.model_dump_json())]
+        written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
         if judged.gates:
-            written.append(run_folder.write(config.out / "junit.xml", junit_xml(judged.gates, provisional)))
+            written.append(write(config.out / "junit.xml", junit_xml(judged.gates, provisional)))
             job.tracked.tag(
                 "gates", "failed" if judged.failed else "provisional" if provisional else "passed"
             )
         if may_record and config.gates.record and not judged.failed:
             config.gates.record.mkdir(parents=True, exist_ok=True)
-            run_folder.write(config.gates.record / REFERENCE_FILE, reference.model_dump_json())
+            write(config.gates.record / REFERENCE_FILE, reference.model_dump_json())
             job.note(f"Recorded as a reference in {config.gates.record}.")
-        serving = {
-            "gates": [asdict(gate) for gate in judged.gates],
-            "provisional": provisional,
-            **measurement.insides(),
-        }
-        if measurement.draft_length:
-            serving["acceptance"] = breakdown(measurement, config.workload.concurrency)
-        results.print(summary(job.save(derive(*repeats or [measurement]), {**serving, **sections}, written)))
+        fields = ServingFields(
+            **job.header(),
+            gates=judged.gates,
+            metrics=derive(*repeats or [measurement]),
+            provisional=provisional,
+            steps=measurement.steps,
+            gemm=measurement.gemm,
+            kv=measurement.kv,
+            acceptance=breakdown(measurement, config.workload.concurrency)
+            if measurement.draft_length
+            else None,
+        )
+        return fields, written
 
 
 @contextmanager
-def open_judged_job(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Job, Judge]]:
-    early = auto.settle(given)
+def open_judged_job(invocation: Invocation, plan: JobPlan) -> Iterator[tuple[Job[Any], Judge]]:
+    early = invocation.given.provisional
     reference = Reference.read(early.gates.reference) if early.gates.reference else None
     if record := early.gates.record:
-        run_folder.check_writable("gates.record", record)
+        check_writable("gates.record", record)
         if (record / REFERENCE_FILE).exists():
             raise BadInput(
                 f"gates.record: {record} holds a reference already. Remove it, or name another folder."
@@ -166,10 +163,12 @@ def open_judged_job(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Jo
             raise BadInput("gates.record: a run with a fault cannot be a reference. Use fault=none.")
 
     def prepare(backend: Backend, config: Config) -> Loaded:
-        loaded = backend.load(config)
+        loaded = backend.load_once(config)
         if reference:
-            reference.check_comparable(conditions_of(config, loaded.prompts_digest))
+            # A backend with settings of its own shows its draft length only once it has been measured.
+            length = config.draft.tokens if backend.capabilities.serves_the_config else None
+            reference.check_comparable(conditions_of(config, loaded.prompts_digest, length))
         return loaded
 
-    with open_job(command, given, prepare) as job:
+    with open_job(invocation, plan, prepare) as job:
         yield job, Judge(job, reference)

@@ -1,164 +1,176 @@
 """From a config to a running job, in the order that refuses bad input soonest and writes nothing for it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.backends.base import Loaded
-from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.pool import Pool
-from servetune.tuner.backends.servers.launch import check_startable
+from servetune.tuner.backends.table import BACKENDS
 from servetune.tuner.base.console import say
-from servetune.tuner.config import auto
+from servetune.tuner.base.files import check_writable
+from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.given_tiles import TileSource
+from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job
-from servetune.tuner.jobs.run_labels import run_name, run_params, sweep_member
+from servetune.tuner.jobs.run_labels import run_params, serving_label
 from servetune.tuner.jobs.tile_check import checked_tiles
-from servetune.tuner.processes.worker import Worker
+from servetune.tuner.stores.conditions import Conditions
 from servetune.tuner.stores.database import Database, store_file
-from servetune.tuner.stores.studies import Ledger, check_resumable, open_ledger, study_conditions
+from servetune.tuner.stores.studies import StudyRecord, check_resumable, open_study
 from servetune.tuner.tracking.mlflow_server import TrackingServer
-from servetune.tuner.tracking.runs import Outbox, tracked_run
-from servetune.tuner.traffic.workloads import digest
-from servetune.tuner.trials.trial import Environment
+from servetune.tuner.tracking.outbox import Outbox
+from servetune.tuner.tracking.runs import TrackedRun, tracked_run
+from servetune.tuner.trials.measurement import Environment
+from servetune.tuner.trials.results.base import EnvironmentLabels
+from servetune.tuner.trials.trial import Loaded, Trial
 
 CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
+_LONGEST_RUN_NAME = 200
 
-_SERVING = ("measure", "compare", "diagnose", "tune")
-_SEARCHING = ("tune", "bench gemm")  # the others have work for one worker only
+
+@dataclass(frozen=True)
+class JobPlan:
+    """What a command needs of its job."""
+
+    own_section: str | None = None  # of the config; its keys are logged with the run
+    run_name: Callable[[Config], str] | None = None  # by default, the command and what it serves
+    knobs: Sequence[str] | None = None  # the names of those that it searches; this makes it a study
+    shares_work: bool = False  # it can keep several workers busy
+    needs_our_runtime: bool = False
+    loads_model: bool = True  # or else it runs on random operands, on one GPU
 
 
 @contextmanager
 def open_job(
-    command: str,
-    given: Mapping[str, Any],
-    prepare: Callable[[Any, Config], Loaded],
-    with_model: bool = True,
-) -> Iterator[Job]:
+    invocation: Invocation, plan: JobPlan, prepare: Callable[[Any, Config], Loaded]
+) -> Iterator[Job[Any]]:
     """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
-    early = auto.settle(given)
-    tile_source, is_study = TileSource(early.gemm), command == "tune"
-    run_folder.check_writable("home", early.home)
+    given, is_study = invocation.given, plan.knobs is not None
+    early = given.provisional
+    tile_source = TileSource(early.gemm)
+    check_writable("home", early.home)
     run_folder.check_unused(early.out, resuming=is_study)
     with ExitStack() as stack:
 
         def open_database() -> Database:
-            return stack.enter_context(closing(Database(early.home, given["search"]["storage"])))
+            return stack.enter_context(closing(Database(early.home, given.as_given("search.storage"))))
 
         database = open_database() if early.search.storage or store_file(early.home).exists() else None
-        pool, environment = stack.enter_context(_backends(command, _seated(command, early), given))
-        stored = pool.on_each(lambda backend: backend.open_model(early.model)) if with_model else []
-        config = auto.settle(given, environment.device_type, *stored[:1])
-        conditions = study_conditions(config, environment)
+        pool = stack.enter_context(_open_backends(invocation, plan))
+        environment = pool.backends[0].environment
+        config = pool.on_each(lambda backend: settled_on(backend, given, plan.loads_model))[0]
+        conditions = Conditions.of(given, config, environment)
         if is_study and database and config.search.study:
             check_resumable(database, config.search.study, conditions)
-        pool.on_each(lambda backend: backend.lock_gpus(_seated(command, config)))
-        if with_model and environment.backend == "builtin":
-            say(f"Loading {config.model.path} on {environment.device}")
-        loaded, *others = pool.on_each(lambda backend: prepare(backend, config))
-        if any(other != loaded for other in others):
-            raise BadInput(
-                "cluster.address: its nodes read different models or prompts. Give all the same files."
-            )
+        loaded = _prepare_all(pool, config, plan, prepare)
         given_tiles = tile_source.usable(loaded.weights, environment)
 
         config.home.mkdir(parents=True, exist_ok=True)
-        database, ledger = database or open_database(), None
-        labels = _labelled(environment, config, command)
-        tags = {"command": command, "environment": labels}
-        if is_study:
-            conditions |= {
-                "the prompts": loaded.prompts_digest,
-                "the tile table": digest(str(given_tiles.tiles)),
-            }
-            ledger = stack.enter_context(_study(database, config, conditions))
-            tags["study"] = ledger.title
+        database, study = database or open_database(), None
+        if plan.knobs is not None:
+            default = Trial(config, given_tiles.tiles)
+            conditions = conditions.once_loaded(default, loaded, environment, plan.knobs)
+            study = stack.enter_context(_running_study(database, default, conditions))
         config.out.mkdir(parents=True, exist_ok=True)
-        server = TrackingServer(config.home, given["tracking"]["uri"], config.tracking.experiment)
-        member = sweep_member.get()
-        name, params = run_name(command, config, member), run_params(config, command)
-        box = Outbox(database, server)
-        tags["out"] = str(config.out)
-        tracked = stack.enter_context(tracked_run(box, name, tags, params, member and member.parent))
-        job = Job(command, config, pool, environment, labels, loaded, database, tracked, ledger)
-        for note in loaded.notes:
-            job.note(note)
-        job.given = checked_tiles(job, config, given_tiles, loaded)
-        if config.gemm.backend != given["gemm"]["backend"]:
-            job.note(f"{auto.BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
+        labels = _labelled(environment, config, plan)
+        tracked = stack.enter_context(_tracked(invocation, plan, config, labels, database, study))
+        job = Job(
+            invocation.command, given, config, pool, environment, labels, loaded, database, tracked, study
+        )
+        job.note(*loaded.notes)
+        job.given_tiles = checked_tiles(job, config, given_tiles, loaded)
+        if config.gemm.backend != given.as_given("gemm.backend"):
+            job.note(f"{BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
         if config.fault != "none":
             job.note(f"fault={config.fault} is injected. These figures show a deliberate defect.")
         yield job
 
 
-def _seated(command: str, config: Config) -> Config:
-    """`bench gemm` takes one GPU, whatever layout its shapes come from."""
-    return config.changed({"parallel.tp": 1, "arm.name": "aggregated"}) if command == "bench gemm" else config
+def settled_on(backend: Backend, given: GivenConfig, loads_model: bool = True) -> Config:
+    """The one place where `auto` takes the values that a job runs with."""
+    stored_as = backend.stored_as(given.provisional.model) if loads_model else "none"
+    return given.settled(backend.environment.device_type, stored_as)
 
 
-def _backends(
-    command: str, config: Config, given: Mapping[str, Any]
-) -> AbstractContextManager[tuple[Pool, Environment]]:
-    """`tune` searches on our own runtime, even if an engine is to confirm what it finds."""
-    if config.backend.is_external:
-        if command not in _SERVING:
-            raise BadInput(f"backend: `{command}` runs on the built-in runtime only. Use backend=builtin.")
-        if not config.backend.url:
-            check_startable(config)
-        if config.backend.url or command != "tune":
-            return _external(config, given)
-    return _cluster(config, given, command in _SEARCHING) if config.cluster.address else _local(config, given)
-
-
-@contextmanager
-def _external(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[Pool, Environment]]:
-    from servetune.tuner.backends.servers.backend import ExternalBackend  # aiohttp takes a third of a second
-
-    backend = ExternalBackend(config, given["device"])
-    try:
-        yield Pool([backend]), backend.environment
-    finally:
-        backend.stop()
-
-
-@contextmanager
-def _local(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[Pool, Environment]]:
-    with closing(Worker(config.kernel_cache)) as worker:
-        backend = BuiltinBackend(worker, config.worker.timeout_s)
-        yield Pool([backend]), backend.claim_device(given["device"])
-
-
-def _cluster(
-    config: Config, given: Mapping[str, Any], many: bool
-) -> AbstractContextManager[tuple[Pool, Environment]]:
-    try:
-        from servetune.tuner.backends.cluster import open_cluster
-    except ModuleNotFoundError as error:
+def _open_backends(invocation: Invocation, plan: JobPlan) -> AbstractContextManager[Pool[Any]]:
+    given, config = invocation.given, invocation.given.provisional
+    if plan.needs_our_runtime and not given.capabilities.runs_our_runtime:
         raise BadInput(
-            f"cluster.address needs {error.name}. Install servetune with its `ray` extra."
-        ) from None
-    return open_cluster(config, given["cluster"]["address"], given["device"], many)
+            f"backend: `{invocation.command}` runs on the built-in runtime only. Use backend=builtin."
+        )
+    name = config.backend.name
+    BACKENDS[name].check(config)
+    if plan.knobs is not None:
+        name = given.capabilities.shortlisted_on or name
+    device, cluster = given.as_given("device"), given.as_given("cluster.address")
+    return BACKENDS[name].open(BackendRequest(_on_its_gpus(config, plan), device, cluster, plan.shares_work))
+
+
+def _on_its_gpus(config: Config, plan: JobPlan) -> Config:
+    """A job that loads no model takes one GPU, whatever layout its shapes come from."""
+    return config if plan.loads_model else config.changed({"parallel.tp": 1, "arm.name": "aggregated"})
+
+
+def _prepare_all(
+    pool: Pool[Any], config: Config, plan: JobPlan, prepare: Callable[[Any, Config], Loaded]
+) -> Loaded:
+    pool.on_each(lambda backend: backend.lock_gpus(_on_its_gpus(config, plan)))
+    first: Backend = pool.backends[0]
+    if plan.loads_model and first.capabilities.runs_our_runtime:
+        say(f"Loading {config.model.path} on {first.environment.device}")
+    loaded, *others = pool.on_each(lambda backend: prepare(backend, config))
+    if any(other != loaded for other in others):
+        raise BadInput(
+            "cluster.address: its nodes read different models or prompts. Give all the same files."
+        )
+    return loaded
 
 
 @contextmanager
-def _study(database: Database, config: Config, conditions: Mapping[str, Any]) -> Iterator[Ledger]:
-    with open_ledger(database, config.search.study, conditions) as ledger:
-        run_folder.claim(config.out, ledger.study)
-        if ledger.resumed:
-            say(f"Resuming study {ledger.title}. What it has measured is not measured again.")
-        yield ledger
-        ledger.finish()
-        if not ledger.name:
-            run_folder.release(config.out)
+def _running_study(database: Database, default: Trial, conditions: Conditions) -> Iterator[StudyRecord]:
+    with open_study(database, default, conditions) as study:
+        run_folder.claim(default.config.out, study.id)
+        if study.resumed:
+            say(f"Resuming study {study.title}. What it has measured is not measured again.")
+        yield study
+        study.finish()
+        if not study.name:
+            run_folder.release(default.config.out)
 
 
-def _labelled(environment: Environment, config: Config, command: str) -> dict[str, Any]:
-    random_weights = config.model.random_weights or command == "bench gemm"
-    labels = {"timings": "measured", "weights": "random" if random_weights else "real"}
-    if config.fault != "none":
-        labels["fault"] = config.fault
-    return asdict(environment) | labels | ({"caveat": CPU_LABEL} if environment.device_type == "cpu" else {})
+def _labelled(environment: Environment, config: Config, plan: JobPlan) -> EnvironmentLabels:
+    return EnvironmentLabels(
+        **vars(environment),
+        timings="measured",
+        weights="real" if plan.loads_model and not config.model.random_weights else "random",
+        fault=None if config.fault == "none" else config.fault,
+        caveat=CPU_LABEL if environment.device_type == "cpu" else None,
+    )
+
+
+def _tracked(
+    invocation: Invocation,
+    plan: JobPlan,
+    config: Config,
+    labels: EnvironmentLabels,
+    database: Database,
+    study: StudyRecord | None,
+) -> AbstractContextManager[TrackedRun]:
+    server = TrackingServer(
+        config.home, invocation.given.as_given("tracking.uri"), config.tracking.experiment
+    )
+    tags = {"command": invocation.command, "environment": labels.plain(), "out": str(config.out)}
+    if study:
+        tags["study"] = study.title
+    own_name = plan.run_name(config) if plan.run_name else f"{invocation.command}: {serving_label(config)}"
+    name, params = (
+        (invocation.sweep.label or own_name)[:_LONGEST_RUN_NAME],
+        run_params(config, plan.own_section),
+    )
+    return tracked_run(Outbox(database, server), name, tags, params, invocation.sweep.parent)

@@ -35,4 +35,4 @@ class Keeper:
 
 
 if __name__ == "__main__":
-    answer_calls(lambda *_: Keeper())
+    answer_calls(lambda *_: [Keeper()])

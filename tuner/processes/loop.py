@@ -1,4 +1,4 @@
-"""The worker's end: answers calls on a host object until the tuner goes away."""
+"""The worker's end: answers calls of its services until the tuner goes away."""
 
 import os
 import select
@@ -7,21 +7,21 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
 from servetune.runtime.base.errors import BadInput, PeerLost
+from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.worker import WorkerFault
-
-Report = Callable[[float], None]
+from servetune.tuner.trials.trial import Progress
 
 _REPORT_INTERVAL_S = 0.25
 
 
-def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
+def answer_calls(make_services: Callable[[Progress, Connection], Sequence[object]]) -> None:
     threading.Thread(target=_die_with_the_tuner, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     last_report = 0.0
@@ -32,14 +32,14 @@ def answer_calls(make_host: Callable[[Report, Connection], object]) -> None:
             last_report = time.monotonic()
             connection.send(("progress", fraction))
 
-    host = make_host(report, connection)
+    services = make_services(report, connection)
     while True:
         try:
-            method, arguments = connection.recv()
+            call: Call[object] = connection.recv()
         except (EOFError, ConnectionError):
             return _die_with_the_tuner()
         try:
-            connection.send(("result", getattr(host, method)(*arguments)))
+            connection.send(("result", call.on(*services)))
         except BadInput as error:
             connection.send(("bad input", str(error)))
         except (WorkerFault, PeerLost) as fault:  # of another role or rank

@@ -17,7 +17,8 @@ def visible_gpus() -> list[VisibleGpu]:
     query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     listing = subprocess.run(query, capture_output=True, text=True, check=False)
     rows = [line.split(", ", 2) for line in listing.stdout.splitlines()] if listing.returncode == 0 else []
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None:
         names = filter(None, map(str.strip, chosen.split(",")))
         rows = [row for name in names for row in rows if row[0] == name or row[1].startswith(name)]
     return [VisibleGpu(uuid.removeprefix("GPU-"), name) for _, uuid, name in rows]

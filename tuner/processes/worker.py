@@ -4,17 +4,22 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.gpu_lock import lock_gpus
-from servetune.tuner.trials.trial import RunFailed
+from servetune.tuner.trials.failure import RunFailed
+from servetune.tuner.trials.trial import Progress
 
 HOST_MODULE = "servetune.tuner.worker.main"
+TEXT_MODULE = "servetune.tuner.worker.text"
+
+_Answer = TypeVar("_Answer")
 
 
 class WorkerFault(Exception):
@@ -35,12 +40,8 @@ class WorkerHandle(Protocol):
     def lock_gpus(self, ids: Sequence[str]) -> None: ...
     def close(self) -> None: ...
     def call(
-        self,
-        method: str,
-        *arguments: object,
-        timeout_s: float | None = None,
-        progress: Callable[[float], object] | None = None,
-    ) -> Any: ...
+        self, call: Call[_Answer], timeout_s: float | None = None, progress: Progress | None = None
+    ) -> _Answer: ...
 
 
 class Worker:
@@ -98,21 +99,17 @@ class Worker:
         return process.returncode
 
     def call(
-        self,
-        method: str,
-        *arguments: object,
-        timeout_s: float | None = None,
-        progress: Callable[[float], object] | None = None,
-    ) -> Any:
-        """Calls a method of the worker's host. `timeout_s` bounds the silence between signs of progress."""
+        self, call: Call[_Answer], timeout_s: float | None = None, progress: Progress | None = None
+    ) -> _Answer:
+        """`timeout_s` bounds the silence between signs of progress."""
         self.start()
-        self.send((method, arguments))
+        self.send(call)
         while self.poll(timeout_s):
             match self.recv():
                 case "progress", fraction if progress:
                     progress(fraction)
                 case "result", result:
-                    return result
+                    return cast(_Answer, result)
         self.stop()
         raise WorkerFault(f"the {self._name} made no progress for {timeout_s:g} s (worker.timeout_s)")
 

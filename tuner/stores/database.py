@@ -16,9 +16,9 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.urls import redacted, scrubbed
-from servetune.tuner.search.sampling.study import StudyStore
+from servetune.tuner.stores.optuna_storage import OptunaStorage
 from servetune.tuner.stores.sqlite import create_once
-from servetune.tuner.trials.trial import RunFailed
+from servetune.tuner.trials.failure import RunFailed
 
 VERSION_TABLE = "servetune_version"
 
@@ -52,7 +52,7 @@ class Database:
         else:
             self._home.joinpath("locks").mkdir(parents=True, exist_ok=True)
             url, waits = (
-                create_once(store_file(self._home), lambda new: StudyStore(new).close()),
+                create_once(store_file(self._home), lambda new: OptunaStorage(new).close()),
                 {"timeout": 60},
             )
         options: dict[str, Any] = {
@@ -62,7 +62,7 @@ class Database:
         }
         self._engine = create_engine(url, **options)
         with self.lock("schema", wait=True):
-            self.studies = StudyStore(url, options)
+            self.optuna = OptunaStorage(url, options)
             with self._engine.begin() as connection:
                 if not self._url:  # Python's driver begins no transaction before CREATE TABLE
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -74,7 +74,7 @@ class Database:
                 command.upgrade(settings, "head")
 
     def close(self) -> None:
-        self.studies.close()
+        self.optuna.close()
         self._engine.dispose()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A study's identity, and everything that it has measured. Resuming is running again with these at hand."""
+"""A study, and everything that it has measured. Resuming is running again with these at hand."""
 
 import secrets
 import zlib
@@ -8,101 +8,137 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
-from sqlalchemy import insert, select, update
+from sqlalchemy import ColumnElement, Row, insert, select, update
 
+from servetune.kernels.gemm.tiles import Tiles
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.cli.overrides import as_typed
-from servetune.tuner.config.schema import Config, flatten
+from servetune.tuner.stores import format_1
+from servetune.tuner.stores.conditions import Conditions
 from servetune.tuner.stores.database import Database
+from servetune.tuner.stores.steps import StoredTrial, StudyStep
 from servetune.tuner.stores.tables import outcomes, studies
-from servetune.tuner.traffic.workloads import digest
-from servetune.tuner.trials.trial import Environment
+from servetune.tuner.trials.trial import Trial
+
+STUDY_FORMAT = 2
+_CONDITIONS, _STORED_TRIAL = TypeAdapter(Conditions), TypeAdapter(StoredTrial)
+_MOST_SHOWN = 6
 
 _Value = TypeVar("_Value")
 
-# These change how much is measured, or where it goes, but not what a measurement means.
-_FREE_TO_CHANGE = (
-    *("home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
-    *("search.trials", "search.timeout_s", "search.finalists", "search.confirm_repeats"),
-)
-_MOST_SHOWN = 6
-
-
-def study_conditions(config: Config, environment: Environment) -> dict[str, Any]:
-    """What must stay the same for a study to go on."""
-    settings = {
-        key: value for key, value in flatten(config.of_a_trial()).items() if key not in _FREE_TO_CHANGE
-    }
-    versions = {f"the {name} version": version for name, version in environment.versions.items()}
-    return {"the device": environment.device, **settings, **versions}
-
 
 @dataclass(frozen=True)
-class Ledger:
+class StudyRecord:
     database: Database
-    study: str
+    id: str
     name: str | None
     resumed: bool
+    default: Trial
+    began: Conditions
+    measured_with: Mapping[str, Any]  # now
+    format: int = STUDY_FORMAT  # that it began in
 
     @property
     def title(self) -> str:
-        return self.name or self.study
+        return self.name or self.id
 
-    def get(self, key: str, kind: TypeAdapter[_Value]) -> _Value | None:
-        query = select(outcomes.c.zipped_json).where(outcomes.c.study == self.study, outcomes.c.key == key)
-        rows = self.database.read(query)
-        return kind.validate_json(zlib.decompress(rows[0].zipped_json)) if rows else None
+    @property
+    def runs_its_first_code(self) -> bool:
+        return self.measured_with == self.began.measured_with
 
-    def put(self, key: str, kind: TypeAdapter[_Value], value: _Value) -> None:
-        zipped = zlib.compress(kind.dump_json(value), 1)
-        self.database.write(insert(outcomes).values(study=self.study, key=key, zipped_json=zipped))
+    def get(self, step: StudyStep, kind: TypeAdapter[_Value]) -> _Value | None:
+        """None also for what is stale."""
+        keys = [step.key(self.default, self.measured_with)]
+        if self.format == 1 and self.runs_its_first_code:
+            keys.append(format_1.key_of(step))
+        return self._read(outcomes.c.key.in_(keys), kind)
 
-    def keys(self) -> list[str]:
-        """In the order measured."""
-        query = select(outcomes.c.key).where(outcomes.c.study == self.study).order_by(outcomes.c.id)
-        return [row.key for row in self.database.read(query)]
+    def put(self, step: StudyStep, kind: TypeAdapter[_Value], value: _Value) -> None:
+        self.database.write(
+            insert(outcomes).values(
+                study=self.id,
+                key=step.key(self.default, self.measured_with),
+                zipped_json=zlib.compress(kind.dump_json(value), 1),
+                measured_with=self.measured_with,
+            )
+        )
+
+    def get_trial(self, trial: Trial) -> StoredTrial | None:
+        return self.get(StudyStep("trial", (trial,)), _STORED_TRIAL)
+
+    def put_trial(self, trial: Trial, stored: StoredTrial) -> None:
+        self.put(StudyStep("trial", (trial,)), _STORED_TRIAL, stored)
+
+    def trials(self) -> Iterator[tuple[StoredTrial, list[str]]]:
+        """In the order measured. Each comes with what has changed since, which makes it stale."""
+        columns = outcomes.c.id, outcomes.c.key, outcomes.c.measured_with
+        query = select(*columns).where(outcomes.c.study == self.id).order_by(outcomes.c.id)
+        for row in self.database.read(query):
+            is_trial = row.key.startswith("trial/") if row.measured_with else format_1.is_trial(row.key)
+            stored = self._read(outcomes.c.id == row.id, _STORED_TRIAL) if is_trial else None
+            if stored:
+                then, now = row.measured_with or self.began.measured_with, self.measured_with
+                yield stored, [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
     def finish(self) -> None:
-        self.database.write(update(studies).where(studies.c.id == self.study).values(finished=True))
+        self.database.write(update(studies).where(studies.c.id == self.id).values(finished=True))
+
+    def _read(self, which: ColumnElement[bool], kind: TypeAdapter[_Value]) -> _Value | None:
+        for row in self.database.read(select(outcomes).where(outcomes.c.study == self.id, which)):
+            stored = zlib.decompress(row.zipped_json)
+            return kind.validate_json(stored if row.measured_with else format_1.upgraded(row.key, stored))
+        return None
 
 
-def check_resumable(database: Database, name: str, conditions: Mapping[str, Any]) -> None:
-    """A key that the stored study lacks is newer than it, and is not held against it."""
-    for (stored,) in database.read(select(studies.c.conditions).where(studies.c.name == name)):
-        differences = [
-            f"{key} was {as_typed(stored[key])} and is now {as_typed(value)}"
-            for key, value in conditions.items()
-            if stored.get(key, value) != value
-        ]
-        if differences:
-            more = f"; and {len(differences) - _MOST_SHOWN} more" * (len(differences) > _MOST_SHOWN)
+def check_resumable(database: Database, name: str, now: Conditions, tiles: Tiles = ()) -> None:
+    for row in database.read(select(studies).where(studies.c.name == name)):
+        changes = now.changes_since(_conditions_of(row, now, tiles))
+        if changes:
+            more = f"; and {len(changes) - _MOST_SHOWN} more" if len(changes) > _MOST_SHOWN else ""
             raise BadInput(
-                f"search.study: {name!r} cannot be resumed: {'; '.join(differences[:_MOST_SHOWN])}{more}. "
+                f"search.study: {name!r} cannot be resumed: {'; '.join(changes[:_MOST_SHOWN])}{more}. "
                 "Undo that, or name another study."
             )
 
 
 @contextmanager
-def open_ledger(database: Database, name: str | None, conditions: Mapping[str, Any]) -> Iterator[Ledger]:
-    """The study of that name. With none, one that the same command left unfinished, or else a new one."""
-    fingerprint = digest(conditions)
-    unnamed = studies.c.name.is_(None) & (studies.c.conditions_digest == fingerprint) & ~studies.c.finished
-    query = select(studies.c.id).where(studies.c.name == name if name else unnamed)
+def open_study(database: Database, default: Trial, now: Conditions) -> Iterator[StudyRecord]:
+    """The one that search.study names. With no name, one that the same command left unfinished.
+
+    If there is none, a new one.
+    """
     with ExitStack() as locks:
         with database.lock("studies", wait=True):
-            if name:
-                check_resumable(database, name, conditions)
-            known = [row.id for row in database.read(query)]
-            study = next((study for study in known if _claim(database, study, locks)), None)
-            if name and known and not study:
-                raise BadInput(
-                    f"search.study: {name!r} is running in another process. Wait, or name another."
-                )
-            if not (resumed := study is not None):
-                _claim(database, study := secrets.token_hex(8), locks)
-                row = {"name": name, "conditions": conditions, "conditions_digest": fingerprint}
-                database.write(insert(studies).values(id=study, finished=False, **row))
-        yield Ledger(database, str(study), name, resumed)
+            record = _resumed(database, default, now, locks) or _created(database, default, now, locks)
+        yield record
+
+
+def _resumed(database: Database, default: Trial, now: Conditions, locks: ExitStack) -> StudyRecord | None:
+    name = default.config.search.study
+    if name:
+        check_resumable(database, name, now, default.tiles)
+    which = studies.c.name == name if name else studies.c.name.is_(None) & ~studies.c.finished
+    for row in database.read(select(studies).where(which)):
+        began = _conditions_of(row, now, default.tiles)
+        if not now.changes_since(began) and _claim(database, row.id, locks):
+            return StudyRecord(database, row.id, name, True, default, began, now.measured_with, row.format)
+        if name:
+            raise BadInput(f"search.study: {name!r} is running in another process. Wait, or name another.")
+    return None
+
+
+def _created(database: Database, default: Trial, now: Conditions, locks: ExitStack) -> StudyRecord:
+    study, name = secrets.token_hex(8), default.config.search.study
+    _claim(database, study, locks)
+    conditions = _CONDITIONS.dump_python(now, mode="json", exclude={"at_default"})
+    row = {"id": study, "name": name, "conditions": conditions, "format": STUDY_FORMAT, "finished": False}
+    database.write(insert(studies).values(row))
+    return StudyRecord(database, study, name, False, default, now, now.measured_with)
+
+
+def _conditions_of(row: Row[Any], now: Conditions, tiles: Tiles) -> Conditions:
+    if row.format == 1:
+        return format_1.conditions(row.conditions, now, tiles)
+    return _CONDITIONS.validate_python(row.conditions)
 
 
 def _claim(database: Database, study: str, locks: ExitStack) -> bool:

@@ -39,8 +39,10 @@ studies = Table(
     Column("id", Text, primary_key=True),
     Column("name", Text, unique=True),
     Column("conditions", JSON, nullable=False),
-    Column("conditions_digest", Text, nullable=False),
     Column("finished", Boolean, nullable=False),
+    Column(
+        "format", Integer, nullable=False, server_default="1"
+    ),  # that it began in, and its conditions have
 )
 
 # Whatever a study has measured, in order.
@@ -51,6 +53,7 @@ outcomes = Table(
     Column("study", Text, ForeignKey("servetune_studies.id"), nullable=False),
     Column("key", Text, nullable=False),
     Column("zipped_json", LargeBinary, nullable=False),
+    Column("measured_with", JSON),  # null in the rows of format 1
     UniqueConstraint("study", "key"),
 )
 

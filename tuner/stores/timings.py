@@ -4,33 +4,26 @@ from dataclasses import asdict, dataclass, fields
 
 from sqlalchemy import ColumnElement, Table, and_, insert, select
 
-from servetune.kernels.gemm.tiles import Shape, Tile
-from servetune.tuner.jobs.given_tiles import Origin
+from servetune.kernels.gemm.identity import kernel_of
+from servetune.kernels.gemm.tile_table import Origin
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.shapes.gemm import Activations, Shape
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import tile_timings, tuned_tiles
-from servetune.tuner.trials.trial import Failure
-
-
-@dataclass(frozen=True)
-class TunedShape:
-    shape: Shape
-    tile: Tile
-    tuned_us: float
-    default_us: float
-    trials: int
-
-    def described(self) -> dict[str, object]:
-        return asdict(self) | {
-            "matrix": self.shape.matrix_name,
-            "read_bytes": self.shape.active * self.shape.matrix_bytes,
-        }
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.measurement import Environment
+from servetune.tuner.trials.timings import TunedShape
 
 
 @dataclass(frozen=True)
 class Timings:
     database: Database
-    here: Origin
+    environment: Environment
+    activations: Activations
     study: str | None = None
+
+    def origin(self, shape: Shape) -> Origin:
+        return self.environment.tile_origin(self.activations, kernel_of(shape))
 
     def of(self, shape: Shape) -> dict[Tile, float | Failure]:
         """A failure may have been the machine's, so it counts only in the study that met it."""
@@ -60,14 +53,14 @@ class Timings:
 
     def starting_points(self) -> dict[Shape, Tile]:
         """The latest winner of each shape on this GPU model, under whichever versions."""
-        query = select(tuned_tiles).where(tuned_tiles.c.device == self.here.device).order_by("id")
+        query = select(tuned_tiles).where(tuned_tiles.c.device == self.environment.device).order_by("id")
         return {
             Shape(*(getattr(row, f.name) for f in fields(Shape))): Tile(**row.tile)
             for row in self.database.read(query)
         }
 
     def _key(self, shape: Shape) -> dict[str, object]:
-        return asdict(shape) | self.here.model_dump()
+        return asdict(shape) | asdict(self.origin(shape))
 
     def _at(self, table: Table, shape: Shape) -> ColumnElement[bool]:
         return and_(*(table.c[name] == value for name, value in self._key(shape).items()))

@@ -40,7 +40,8 @@ def seconds(cell: Any) -> float:
             raise ValueError("may hold a thousands separator or a decimal comma. Write 1234 or 1.234")
         cell = cell.replace(",", ".")
     try:
-        if type(cell) is not bool and math.isfinite(number := float(cell)):
+        number = float(cell)
+        if type(cell) is not bool and math.isfinite(number):
             return number
     except (ValueError, TypeError, OverflowError):
         pass
@@ -78,7 +79,8 @@ def text(cell: Any) -> str:
 
 
 def token_ids(cell: Any) -> list[int]:
-    if not ((ids := _nested(cell)) and all(type(token) is int for token in ids)):
+    ids = _nested(cell)
+    if not (ids and all(type(token) is int for token in ids)):
         raise ValueError("is not a list of token ids. Write one such as [1, 2]")
     return ids
 
@@ -108,7 +110,8 @@ def _message(turn: Any) -> dict[str, Any]:
         fields.pop("role", fields.pop("from", None)),
         fields.pop("content", fields.pop("value", None)),
     )
-    if not (role := _ROLES.get(str(speaker).strip().lower())):
+    role = _ROLES.get(str(speaker).strip().lower())
+    if not role:
         raise ValueError(f"has a turn by {speaker!r}. Give each a role: system, user, assistant or tool")
     if type(content) is list:
         if not all(type(part) is dict and type(part.get("text")) is str for part in content):

@@ -115,13 +115,16 @@ class _Parser:
 
     def parse(self, number: int, names: Names, row: Sequence[Any]) -> Prompt | None:
         """None for what asks for nothing, as a failed request in a log does."""
-        if not (layout := self._layouts.get(names)):
+        layout = self._layouts.get(names)
+        if not layout:
             layout = self._layouts[names] = self._layout(number, names)
         for column, read in layout.contents:  # noqa: B007
-            if (cell := row[column]) is not None and cell != "":
+            cell = row[column]
+            if cell is not None and cell != "":
                 break
         else:
-            if layout.body is not None and type(body := row[layout.body]) is dict:  # OpenAI's batch files
+            body = None if layout.body is None else row[layout.body]
+            if type(body) is dict:  # OpenAI's batch files
                 return self.parse(number, tuple(body), tuple(body.values()))
             raise BadInput(f"{self.source} {number} holds no prompt, or an empty one. {_FORMS}")
         output = arrival_s = None
@@ -129,7 +132,8 @@ class _Parser:
             with_tools = layout.tools is not None and read is cells.chat
             content = cells.chat(cell, row[layout.tools or 0]) if with_tools else read(cell)
             for column in layout.outputs:
-                if (cell := row[column]) is not None and cell != "":
+                cell = row[column]
+                if cell is not None and cell != "":
                     output = cells.length(cell)
                     break
             if layout.clock:
@@ -145,7 +149,8 @@ class _Parser:
     def _layout(self, number: int, names: Names) -> _Layout:
         columns: dict[str, int] = {}
         for index, name in enumerate(names):
-            if (kind := _COLUMNS.get(_plain(name))) and columns.setdefault(kind, index) != index:
+            kind = _COLUMNS.get(_plain(name))
+            if kind and columns.setdefault(kind, index) != index:
                 raise BadInput(
                     f"{self.source} {number} has both {names[columns[kind]]!r} and {name!r}, "
                     "which mean the same. Keep one."

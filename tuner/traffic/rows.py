@@ -30,7 +30,8 @@ def row_word(path: Path) -> str:
 def read_rows(path: Path, key: str, is_known: Callable[[str], bool], forms: str) -> Iterator[Row]:
     """`is_known` tells the columns that matter, and so a header from a title. `forms` is the mend."""
     with user_files.reading(path, key):
-        if (suffix := path.suffix.lower()) == ".parquet":
+        suffix = path.suffix.lower()
+        if suffix == ".parquet":
             yield from _parquet(path, is_known, forms)
         elif suffix in (".csv", ".tsv"):
             yield from _csv(path, is_known, forms)
@@ -74,7 +75,8 @@ def _json_array(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
     text, decode = path.read_text(encoding="utf-8-sig"), json.JSONDecoder().raw_decode
 
     def after_space(position: int) -> int:
-        return match.end() if (match := _SPACE.match(text, position)) else position
+        match = _SPACE.match(text, position)
+        return match.end() if match else position
 
     start, counted, number, items = after_space(text.index("[") + 1), 0, 1, 0
     try:
@@ -83,10 +85,12 @@ def _json_array(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
             _check_count(path, items)
             value, end = decode(text, start)
             yield number, value
-            if not text.startswith((",", "]"), end := after_space(end)):
+            end = after_space(end)
+            if not text.startswith((",", "]"), end):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
-            start = after_space(end + (text[end] == ","))
-        if (end := after_space(start + 1)) < len(text):
+            start = after_space(end + 1) if text[end] == "," else end
+        end = after_space(start + 1)
+        if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
     except (ValueError, RecursionError) as error:
         raise _not_json(path, getattr(error, "lineno", number), error, forms) from None
@@ -150,9 +154,11 @@ def _parquet(path: Path, is_known: Callable[[str], bool], forms: str) -> Iterato
         with ParquetFile(path) as file:
             _check_count(path, file.metadata.num_rows)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if sum(group.total_byte_size for group in groups) > (limit := user_files.MAX_FILE_BYTES):
+            limit = user_files.MAX_FILE_BYTES
+            if sum(group.total_byte_size for group in groups) > limit:
                 raise BadInput(f"{path} unpacks to over {limit >> 20} MiB. Use a part of it.")
-            if not (names := tuple(filter(is_known, file.schema_arrow.names))):
+            names = tuple(filter(is_known, file.schema_arrow.names))
+            if not names:
                 raise BadInput(f"{path} has only the columns {', '.join(file.schema_arrow.names)}. {forms}")
             batches = file.iter_batches(columns=names)
             rows = (cells for batch in batches for cells in zip(*map(values, batch.columns), strict=True))

@@ -1,7 +1,5 @@
 """A workload's config, turned into requests that the model can serve."""
 
-import hashlib
-import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +10,11 @@ from jinja2 import TemplateError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.request import Request
-from servetune.tuner.config.schema import MAX_RANDOM_TOKENS, Config, WorkloadConfig
+from servetune.tuner.base.identity import digest
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
 from servetune.tuner.traffic.files import TrafficFile, read_traffic
 from servetune.tuner.traffic.prompt import Chat, Prompt
+from servetune.tuner.traffic.settings import MAX_RANDOM_TOKENS, WorkloadConfig
 
 _WARM_UP_TOKENS = 4
 _LONG_RUN_S = 600
@@ -58,10 +57,6 @@ class Conversation:
         return replace(self.first_request(), prompt=before + answer + after, seed=first.seed + 1)
 
 
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
-
-
 def prompts_digest(conversations: Sequence[Conversation]) -> str:
     return digest([(c.opening.prompt, c.opening.max_tokens, c.follow_up) for c in conversations])
 
@@ -95,13 +90,13 @@ def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
     return [0.0, *(gaps.cumsum() * scale).tolist()]
 
 
-def workload_notes(config: Config) -> tuple[str, ...]:
-    workload = config.workload
+def workload_notes(workload: WorkloadConfig, seed: int) -> tuple[str, ...]:
     if not workload.path:
         return ()
-    seconds = (arrival_times(workload, config.seed) or [0])[-1]
+    seconds = (arrival_times(workload, seed) or [0])[-1]
     long = f"The requests arrive over {seconds / 60:,.0f} minutes. See workload.rate and workload.requests."
-    return (*_file(workload).notes, *[long] * (seconds > _LONG_RUN_S))
+    notes = _file(workload).notes
+    return (*notes, long) if seconds > _LONG_RUN_S else notes
 
 
 def build_conversations(workload: WorkloadConfig, model: TextModel, seed: int) -> list[Conversation]:
@@ -211,7 +206,8 @@ def check_fits(
     room = model.context_limit - prompt_tokens
     if max_tokens > room:
         shorten = f"Lower {prompt_key}" if prompt_key else "Shorten it"
+        lower_the_cap = f", or lower {key} to {room}" if room > 0 else ""
         raise BadInput(
             f"{origin}: a prompt of {prompt_tokens} tokens and an output of {max_tokens} pass the model's "
-            f"context limit of {model.context_limit}. {shorten}{f', or lower {key} to {room}' * (room > 0)}."
+            f"context limit of {model.context_limit}. {shorten}{lower_the_cap}."
         )

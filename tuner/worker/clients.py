@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from servetune.runtime.scheduling.request import Request
-from servetune.tuner.processes.loop import Report
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.trials.measurement import RequestRecord
+from servetune.tuner.trials.trial import Progress
 
 _LONGEST_SLEEP_S = 0.1
 
@@ -34,7 +34,7 @@ def run_clients(
     server: Server,
     conversations: Sequence[Conversation],
     concurrency: int,
-    report: Report,
+    report: Progress,
     arrivals: Sequence[float] | None = None,
     give_up_after_s: float = math.inf,
 ) -> tuple[RequestRecord, ...]:
@@ -53,7 +53,8 @@ def run_clients(
         """Returns the wait until the next arrival, or None if no more can be opened for now."""
         nonlocal opened
         while opened < min(len(conversations), closed + concurrency):
-            if (now := time.perf_counter() - start) > give_up_after_s:
+            now = time.perf_counter() - start
+            if now > give_up_after_s:
                 break
             # Latency counts from the arrival, or a server that falls behind would hide its backlog.
             due = arrivals[opened] if arrivals else now
@@ -63,7 +64,10 @@ def run_clients(
             opened += 1
         return None
 
-    while (wait_s := open_those_due()) or not server.idle:
+    while True:
+        wait_s = open_those_due()
+        if server.idle and not wait_s:
+            break
         if wait_s and server.idle:
             time.sleep(min(wait_s, _LONGEST_SLEEP_S))
         grown = [] if server.idle else server.step()
@@ -74,7 +78,8 @@ def run_clients(
             if not request.finished:
                 continue
             sent.finished_s = now
-            if sent.turn == 0 and (second := conversations[sent.conversation].second_request(request)):
+            second = conversations[sent.conversation].second_request(request) if sent.turn == 0 else None
+            if second:
                 send(second, sent.conversation, 1, now)
             else:
                 closed += 1

@@ -6,21 +6,49 @@ from contextlib import closing
 import torch
 
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.models.source import ModelSource
 from servetune.runtime.scheduling.pages import pages_for
-from servetune.tuner.backends.base import EngineSpeed
 from servetune.tuner.config.schema import Config
-from servetune.tuner.processes.loop import Report
+from servetune.tuner.processes.services import EngineBenchService
 from servetune.tuner.traffic.workloads import build_conversations
-from servetune.tuner.trials.trial import Trial
+from servetune.tuner.trials.timings import EngineSpeed
+from servetune.tuner.trials.trial import Progress, Trial
 from servetune.tuner.worker.clients import Server, run_clients
 from servetune.tuner.worker.fit import check_fit
-from servetune.tuner.worker.ranks import RankGroup
-from servetune.tuner.worker.specs import decoding_role
+from servetune.tuner.worker.rank_group import RankGroup
+from servetune.tuner.worker.specs import engine_spec, open_source
 
 
-def _context(config: Config, source: ModelSource) -> int:
-    bench = config.bench
+class EngineBench(EngineBenchService):
+    def __init__(self, report: Progress) -> None:
+        self._report = report
+
+    def check(self, config: Config) -> None:
+        role = config.placements[0], engine_spec(config, _context(config))
+        for quantization in config.bench.quantizations:
+            check_fit(config.changed({"model.quantization": quantization}), [role])
+
+    def run(self, trial: Trial) -> EngineSpeed:
+        config, bench = trial.config, trial.config.bench
+        on_gpu, role = config.device == "cuda", config.placements[0]
+        spec = engine_spec(config, _context(config), trial.tiles)
+        started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
+        with closing(RankGroup(config, role, self._report)) as ranks:
+            weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
+            with ranks.opened(spec) as (engine, _):
+                if on_gpu:
+                    torch.cuda.synchronize()
+                ready_s = time.perf_counter() - started
+                each = pages_for(bench.decode_prompt + bench.decode_outputs[1], config.kv.page_size)
+                if engine.kv.pools[0].pages * role.layout.replicas < max(bench.batches) * each:
+                    raise BadInput(
+                        f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use fewer."
+                    )
+                with ranks.serving(config.processes) as server:
+                    return EngineSpeed(*_speeds(server, config, self._report), weight_bytes, ready_s)
+
+
+def _context(config: Config) -> int:
+    bench, source = config.bench, open_source(config.model)
     context = max(bench.decode_prompt + bench.decode_outputs[1], bench.mixed_prompt + bench.mixed_output)
     if context > source.context_limit:
         raise BadInput(
@@ -30,35 +58,8 @@ def _context(config: Config, source: ModelSource) -> int:
     return context
 
 
-def check_bench(config: Config, source: ModelSource) -> None:
-    role = decoding_role(config, _context(config, source))
-    for quantization in config.bench.quantizations:
-        check_fit(config.changed({"model.quantization": quantization}), source, [(config.seats[0], role)])
-
-
-def bench_engine(trial: Trial, source: ModelSource, report: Report) -> EngineSpeed:
-    config, bench = trial.config, trial.config.bench
-    on_gpu, seats = config.device == "cuda", config.seats[0]
-    started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
-    with closing(RankGroup(config, seats, report)) as ranks:
-        weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
-        with ranks.opened(trial, decoding_role(config, _context(config, source))) as (engine, _):
-            if on_gpu:
-                torch.cuda.synchronize()
-            ready_s = time.perf_counter() - started
-            each = pages_for(bench.decode_prompt + bench.decode_outputs[1], config.kv.page_size)
-            if engine.kv.pools[0].pages * seats.layout.replicas < max(bench.batches) * each:
-                raise BadInput(
-                    f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use fewer."
-                )
-            with ranks.serving(config.processes) as server:
-                return EngineSpeed(*_speeds(server, config, source, report), weight_bytes, ready_s)
-
-
-def _speeds(
-    server: Server, config: Config, source: ModelSource, report: Report
-) -> tuple[dict[int, float], float]:
-    bench = config.bench
+def _speeds(server: Server, config: Config, report: Progress) -> tuple[dict[int, float], float]:
+    bench, source = config.bench, open_source(config.model)
     short, long = bench.decode_outputs
 
     def seconds(requests: int, prompt: int, output: int, concurrency: int, share_done: float) -> float:

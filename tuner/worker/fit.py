@@ -9,35 +9,33 @@ from dataclasses import replace
 import torch
 
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.drafts.head_files import LAYER, read_head_config
-from servetune.runtime.kv.cache import KVLayout
-from servetune.runtime.kv.geometry import DRAFT, KVGeometry
-from servetune.runtime.models import llama
-from servetune.runtime.models.attention import head_dim
+from servetune.runtime.drafts.base import drafter_module
+from servetune.runtime.engine.spec import EngineSpec
+from servetune.runtime.kv.cache import KV_DTYPES, KVLayout
+from servetune.runtime.kv.geometry import KVGeometry
 from servetune.runtime.models.base import Model
-from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.layout import Indivisible, Layout
 from servetune.runtime.parallel.ranks import Ranks
-from servetune.runtime.weights.shards import Placement, ShapesOnly
-from servetune.tuner.config.schema import Config, Seats
-from servetune.tuner.worker.specs import KV_DTYPES, Role, head_files
+from servetune.runtime.weights.shards import Placement
+from servetune.tuner.config.schema import Config, RolePlacement
+from servetune.tuner.worker.specs import draft_spec, open_source
 
 _MOST_RANKS = 64  # that a message offers
 
 
 class Outline:
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        self._config, self._source = config, source
-        files = head_files(config.draft)
-        self._head = files and read_head_config(files, source.config, config.draft.layer_ids).layer
+    def __init__(self, config: Config) -> None:
+        self._config, self._source = config, open_source(config.model)
+        draft = draft_spec(config.draft)
+        self._drafter = drafter_module(draft).outline(draft, self._source.config) if draft else None
 
-    def of(self, seats: Seats) -> tuple[Model, Mapping[str, KVGeometry], int]:
-        """Rank 0's model, its KV groups and its weights' bytes. Of a head, only the layer is counted."""
-        layout, section = seats.layout, seats.section
+    def of(self, placement: RolePlacement) -> tuple[Model, Mapping[str, KVGeometry], int]:
+        """Rank 0's model, its KV groups and its weights' bytes."""
+        layout, section = placement.layout, placement.section
         try:
             return self._under(layout)
         except Indivisible as error:
-            problem = f"{self._config.model.path}{' with this head' if self._head else ''} has {error}"
+            problem = f"{self._config.model.path}{' with this head' if self._drafter else ''} has {error}"
         if choices := list(self._dividing(layout, layout.tp)):
             raise BadInput(
                 f"{section}.ep={layout.ep} does not suit {section}.tp={layout.tp}: {problem}. "
@@ -54,12 +52,10 @@ class Outline:
         model, size = self._source.outline(
             self._source.placement(dtype, meta, self._config.model.quantization, ranks)
         )
-        if not self._head:
+        if not self._drafter:
             return model, model.kv_groups, size
-        weights = ShapesOnly(Placement(dtype, meta, ranks=ranks))
-        llama.load_layer(self._head, weights, LAYER, 2 * self._head.hidden_size)
-        draft = KVGeometry(1, self._head.num_key_value_heads, head_dim(self._head))
-        return model, {**model.kv_groups, DRAFT: draft}, size + weights.nbytes
+        draft_groups, draft_size = self._drafter(Placement(dtype, meta, ranks=ranks))
+        return model, {**model.kv_groups, **draft_groups}, size + draft_size
 
     def _dividing(self, layout: Layout, tp: int) -> Iterator[int]:
         """The values of ep that suit `tp` ranks."""
@@ -69,25 +65,27 @@ class Outline:
                 yield ep
 
 
-def check_fit(config: Config, source: ModelSource, roles: Iterable[tuple[Seats, Role | None]]) -> None:
+def check_fit(config: Config, roles: Iterable[tuple[RolePlacement, EngineSpec | None]]) -> None:
     """A rank needs its weights, and KV for the longest request."""
-    outline, on_gpu = Outline(config, source), config.device == "cuda"
-    weights, kv, last = Counter[int](), Counter[int](), config.seats[0]
-    for seats, role in roles:
-        _, groups, size = outline.of(seats)
-        last = max(last, seats, key=lambda each: each.gpus.stop)
-        for gpu in seats.gpus:
-            weights[gpu * on_gpu] += size
-            if role:
+    outline, on_gpu = Outline(config), config.device == "cuda"
+    weights, kv, last = Counter[int](), Counter[int](), config.placements[0]
+    for placement, spec in roles:
+        _, groups, size = outline.of(placement)
+        last = max(last, placement, key=lambda each: each.gpus.stop)
+        for gpu in placement.gpus:
+            memory = gpu if on_gpu else 0  # on a CPU, all ranks share one
+            weights[memory] += size
+            if spec:
                 layout = KVLayout(
-                    groups, role.page_size, KV_DTYPES[config.kv.dtype], shard=Ranks(seats.layout)
+                    groups, spec.kv.page_size, KV_DTYPES[spec.kv_dtype], shard=Ranks(placement.layout)
                 )
-                kv[gpu * on_gpu] += layout.page_bytes * role.pages_per_request
+                kv[memory] += layout.page_bytes * spec.pages_per_request
     if not weights:
         return
     fullest, needed = (weights + kv).most_common(1)[0]
     need = f"at least {needed / 1e9:.1f} GB ({weights[fullest] / 1e9:.1f} for weights)"
-    if on_gpu and last.gpus.stop > (visible := torch.cuda.device_count()):
+    visible = torch.cuda.device_count() if on_gpu else 0
+    if on_gpu and last.gpus.stop > visible:
         key = "context.gpu" if last.gpus.start else f"{last.section}.tp"
         raise BadInput(
             f"{key}: this config needs {last.gpus.stop} GPUs, with {need} on each, and sees {visible}. "

@@ -13,64 +13,63 @@ from servetune.runtime.disaggregated.channel import (
     Channel,
     GlooChannel,
     IpcChannel,
-    Link,
 )
 from servetune.runtime.disaggregated.roles import serve_context
-from servetune.runtime.models.source import ModelSource
+from servetune.runtime.engine.loop import Engine
+from servetune.runtime.engine.spec import EngineSpec
+from servetune.runtime.parallel.link import Link
 from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.worker import Worker
-from servetune.tuner.trials.trial import Trial
 from servetune.tuner.worker.fit import check_fit
-from servetune.tuner.worker.ranks import Rank, RankGroup
-from servetune.tuner.worker.specs import context_role
+from servetune.tuner.worker.rank import Rank
+from servetune.tuner.worker.rank_group import RankGroup
 
 
 class ContextRole:
-    """Lives in the process of the context role's rank 0."""
+    """The service of the context role's rank 0. Each trial opens it, and then has it serve."""
 
-    def __init__(self, config: Config) -> None:
-        source = ModelSource(config.model.path, config.model.random_weights, config.model.layers)
-        check_fit(config, source, [(config.seats[1], None)])
-        self._ranks, self._processes = RankGroup(config, config.seats[1], lambda _: None), config.processes
+    def __init__(self, generation_role: Link) -> None:
+        self._link = generation_role
+        self._ranks: RankGroup | None = None
 
-    def open(self, trial: Trial, longest_prompt: int) -> Any:
+    def open(self, base: Config, spec: EngineSpec, kind: type[Engine]) -> Any:
         """Returns what the generation role needs to make its end of the channel."""
-        self._ranks.on_all(Rank.open, trial, context_role(trial.config, longest_prompt))
-        engine = self._ranks.own.engine
-        shape = (trial.config.context.max_batch, engine.kv.layout.of_all_ranks.payload_bytes(longest_prompt))
+        if not self._ranks:
+            check_fit(base, [(base.placements[1], None)])
+            self._ranks = RankGroup(base, base.placements[1], lambda _: None)
+        self._ranks.on_all(call_of(Rank.open, spec, kind))
+        engine, longest_prompt = self._ranks.own.engine, spec.settings.context - 1
+        shape = (spec.settings.max_batch, engine.kv.layout.of_all_ranks.payload_bytes(longest_prompt))
         self._buffers = torch.empty(shape, dtype=torch.uint8, device=engine.device)
         return IpcChannel(self._buffers).handle() if self._buffers.is_cuda else shape
 
-    def serve(self, link: Link, rendezvous: str) -> None:
+    def serve(self, rendezvous: str, processes: int) -> None:
+        assert self._ranks
         buffers = self._buffers
         del self._buffers
         channel = IpcChannel(buffers) if buffers.is_cuda else GlooChannel(buffers, rendezvous, CONTEXT_RANK)
-        link.send("connected")
-        with self._ranks.serving(self._processes) as server:
-            serve_context(server, link, channel)
-        self._ranks.on_all(Rank.close)
+        self._link.send("connected")
+        with self._ranks.serving(processes) as server:
+            serve_context(server, self._link, channel)
+        self._ranks.on_all(call_of(Rank.close))
 
 
 class ContextProcess:
     """The generation role's handle on the context role, which stays warm between trials."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config = config.changed({"arm.name": "disaggregated"})  # `diagnose` may change the arm
         self._worker = Worker(config.kernel_cache, name="context role")
-        self._loaded = False
         if config.arm.name == "disaggregated":
             self._worker.start()  # it imports while this process loads its weights
 
     @contextmanager
-    def serving(self, trial: Trial, longest_prompt: int) -> Iterator[tuple[Link, Channel]]:
-        if not self._loaded:
-            # `diagnose` may have loaded the other arm.
-            self._worker.call("load_context_role", self._config.changed({"arm.name": "disaggregated"}))
-            self._loaded = True
-        offer = self._worker.call("open_context_role", trial, longest_prompt)
+    def serving(self, spec: EngineSpec, kind: type[Engine]) -> Iterator[tuple[Link, Channel]]:
+        offer = self._worker.call(call_of(ContextRole.open, self._config, spec, kind))
         channel: Channel
         with tempfile.TemporaryDirectory() as folder:
-            self._worker.send(("serve_context_role", (f"{folder}/store",)))
+            self._worker.send(call_of(ContextRole.serve, f"{folder}/store", self._config.processes))
             if self._config.device == "cuda":
                 channel = IpcChannel.open(offer)
             else:

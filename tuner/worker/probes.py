@@ -5,25 +5,26 @@ from dataclasses import replace
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm, NativeGemm
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.kv.batch import upload
-from servetune.runtime.linear.layers import Gemm, NativeGemm
+from servetune.runtime.kv.cache import KV_DTYPES
 from servetune.runtime.models.base import Model
-from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
-from servetune.tuner.analysis.accuracy import ChoiceQuestion, matches_gsm8k, read_choice_questions
+from servetune.tuner.analysis.accuracy import matches_gsm8k
 from servetune.tuner.config.schema import Config
-from servetune.tuner.processes.loop import Report
+from servetune.tuner.traffic.questions import ChoiceQuestion, read_choice_questions
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trials.trial import RequestRecord
-from servetune.tuner.worker.specs import KV_DTYPES
+from servetune.tuner.trials.measurement import RequestRecord
+from servetune.tuner.trials.trial import Progress
+from servetune.tuner.worker.specs import open_source
 
 _LOGIT_ROWS = 256  # at a time, since a row is as wide as the vocabulary
 
 
 class Probes:
-    def __init__(self, config: Config, source: ModelSource, report: Report) -> None:
-        self._source, self._report = source, report
+    def __init__(self, config: Config, report: Progress) -> None:
+        self._source, self._report = open_source(config.model), report
         path = config.probes.multiple_choice
         self._questions = (
             [self._encoded(question) for question in read_choice_questions(path)] if path else []

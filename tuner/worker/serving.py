@@ -2,74 +2,111 @@
 
 import resource
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from servetune.kernels.gemm.routes import Gemm, GemmRoutes, TritonGemm, why_no_triton
 from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
+from servetune.runtime.engine.spec import EngineSpec
 from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
-from servetune.runtime.linear.layers import Gemm, GemmRoutes, TritonGemm, triton_obstacle
-from servetune.runtime.models.source import ModelSource
-from servetune.tuner.backends.base import Loaded
+from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.config.schema import Config
-from servetune.tuner.processes.loop import Report
-from servetune.tuner.traffic.workloads import arrival_times, build_conversations, prompts_digest, warm_up_of
-from servetune.tuner.trials.trial import (
-    Environment,
-    Failure,
-    GemmUse,
-    KVUse,
-    Measurement,
-    SizeCost,
-    Steps,
-    Trial,
+from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.services import ServingService
+from servetune.tuner.traffic.workloads import (
+    arrival_times,
+    build_conversations,
+    prompts_digest,
+    warm_up_of,
+    workload_notes,
 )
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.measurement import GemmUse, KVUse, Measurement, Steps
+from servetune.tuner.trials.timings import SizeCost
+from servetune.tuner.trials.trial import Loaded, Progress, Trial
 from servetune.tuner.worker.clients import Server, run_clients
+from servetune.tuner.worker.device import environment_of
 from servetune.tuner.worker.fit import Outline, check_fit
 from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.probes import Probes
-from servetune.tuner.worker.ranks import Rank, RankGroup
-from servetune.tuner.worker.specs import context_role, decoding_role, generation_role_type
+from servetune.tuner.worker.rank import Rank
+from servetune.tuner.worker.rank_group import RankGroup
+from servetune.tuner.worker.specs import (
+    engine_spec,
+    engine_type,
+    generation_role_type,
+    open_source,
+)
+
+
+class Servings(ServingService):
+    def __init__(self, report: Progress, before_serving: Callable[[], None]) -> None:
+        self._report, self._before_serving = report, before_serving
+        self._by_config: dict[str, Serving] = {}
+        self._weights: dict[tuple[ModelConfig, Layout], RankGroup] = {}
+
+    def load(self, config: Config) -> Loaded:
+        return self._of(config).describe()
+
+    def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
+        self._before_serving()
+        return self._of(trial.loaded_config).measure(trial, give_up_after_s)
+
+    def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
+        self._before_serving()
+        return self._of(trial.loaded_config).size_costs(trial)
+
+    def _of(self, config: Config) -> "Serving":
+        """Configs that are loaded side by side share their weights if they can."""
+        key, weights = config.model_dump_json(), (config.model, config.parallel.layout)
+        if key not in self._by_config:
+            self._by_config[key] = Serving(config, self._weights.get(weights), self._report)
+            self._weights[weights] = self._by_config[key].ranks
+        return self._by_config[key]
 
 
 class Serving:
-    def __init__(
-        self,
-        config: Config,
-        source: ModelSource,
-        loaded: RankGroup | None,
-        environment: Environment,
-        report: Report,
-    ) -> None:
+    def __init__(self, config: Config, loaded: RankGroup | None, report: Progress) -> None:
         """Raises BadInput for whatever would keep this config from running, before loading if it can.
 
         `loaded` holds these weights already, under this layout.
         """
-        self._environment, self._report = environment, report
+        self._config, self._source, self._report = config, open_source(config.model), report
         self._context_process = ContextProcess(config)
-        self._conversations = build_conversations(config.workload, source, config.seed)
+        self._conversations = build_conversations(config.workload, self._source, config.seed)
         self._longest_prompt = max(c.longest_prompt for c in self._conversations)
         self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
-        self._probes = Probes(config, source, report)
-        roles = decoding_role(config, self._context), context_role(config, self._longest_prompt)
-        seated = list(zip(config.seats, roles, strict=False))
+        self._probes = Probes(config, report)
+        decoding, prefilling = self._specs(Trial(config))
+        roles = list(zip(config.placements, (decoding, prefilling), strict=False))
         if loaded:
-            Outline(config, source).of(config.seats[0])  # its head may differ
-        check_fit(config, source, seated[bool(loaded) :])
-        self.ranks = loaded or RankGroup(config, config.seats[0], report)
-        self.ranks.on_all(Rank.check_pool, config, roles[0])
+            Outline(config).of(config.placements[0])  # its head may differ
+        check_fit(config, roles[1:] if loaded else roles)
+        self.ranks = loaded or RankGroup(config, config.placements[0], report)
+        self.ranks.on_all(call_of(Rank.check_pool, decoding))
         if config.arm.name == "disaggregated":
-            with self._context_process.serving(Trial(config), self._longest_prompt):
+            with self._context_process.serving(prefilling, engine_type(config)):
                 pass
 
     def describe(self) -> Loaded:
-        model = self.ranks.own.engines.model
-        obstacle, gemms = triton_obstacle(model.dtype, model.device), tuple(model.gemms().items())
-        return Loaded(gemms, obstacle, prompts_digest(self._conversations))
+        config, source, model = self._config, self._source, self.ranks.own.builder.model
+        notes = workload_notes(config.workload, config.seed)
+        if any(role.layout.ep > 1 for role in config.placements) and not source.has_experts:
+            notes += ("The model has no experts, so ep has no effect.",)
+        return Loaded(
+            tuple(model.gemms().items()),
+            why_no_triton(model.dtype, model.device),
+            prompts_digest(self._conversations),
+            source.stored_as,
+            source.model_type,
+            notes,
+        )
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
         config, workload = trial.config, trial.config.workload
@@ -87,7 +124,8 @@ class Serving:
             if isinstance(server, GenerationRole):
                 figures["transfer_bytes"] = server.transfers.bytes
                 figures["transfer_ms"] = 1e3 * server.transfers.seconds
-        if (served := len({record.conversation for record in records})) < len(self._conversations):
+        served = len({record.conversation for record in records})
+        if served < len(self._conversations):
             reason = f"{len(self._conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
             return Failure(reason, pruned=True)
         by_batch, by_size = (
@@ -95,14 +133,15 @@ class Serving:
         )
         gemm_use = self._gemm_use(engine.gemms, trial)
         if config.probes.logit_requests or config.probes.multiple_choice:
-            figures |= self.ranks.on_all(Rank.probe, trial, records[: config.probes.logit_requests])
+            probed, gemm = records[: config.probes.logit_requests], self._specs(trial)[0].gemm
+            figures |= self.ranks.on_all(call_of(Rank.probe, config, gemm, probed))
         return Measurement(
             trial.config.draft.tokens,
             self._probes.marked(records, self._conversations),
             Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions),
             gemm_use,
             _kv_use(engine, capacity),
-            self._environment,
+            environment_of(config.device),
             figures,
             gpus=len(config.gpus),
             goodput=config.goodput,
@@ -111,24 +150,31 @@ class Serving:
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
         rows = max(trial.config.graphs.batch_sizes)
         prompts = [conversation.opening.prompt for conversation in self._conversations[:rows]]
-        role = decoding_role(trial.config.changed({"engine.prefill_graphs": []}), self._context)
-        with self.ranks.opened(trial, role) as (engine, _):
-            return _size_costs(self.ranks.on_all(Rank.step_costs, prompts), engine.graphs.replays)
+        spec = engine_spec(trial.config.changed({"engine.prefill_graphs": []}), self._context, trial.tiles)
+        with self.ranks.opened(spec, engine_type(trial.config)) as (engine, _):
+            return _size_costs(self.ranks.on_all(call_of(Rank.step_costs, prompts)), engine.graphs.replays)
+
+    def _specs(self, trial: Trial) -> tuple[EngineSpec, EngineSpec]:
+        """Of the engine that decodes, and of the context role's, whose requests end at their first token."""
+        return (
+            engine_spec(trial.config, self._context, trial.tiles),
+            engine_spec(trial.config, self._longest_prompt + 1, trial.tiles, context_role=True),
+        )
 
     @contextmanager
     def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
-        config = trial.config
+        config, (decoding, prefilling) = trial.config, self._specs(trial)
         # The context role allocates first: on a shared GPU, this role's pool takes what is left.
-        context = self._context_process.serving(trial, self._longest_prompt)
+        context = self._context_process.serving(prefilling, engine_type(config))
         with (
             context if config.arm.name == "disaggregated" else nullcontext() as handoff,
-            self.ranks.opened(trial, decoding_role(config, self._context)) as (engine, capacity),
+            self.ranks.opened(decoding, engine_type(config)) as (engine, capacity),
             self.ranks.serving(config.processes) as server,
         ):
             yield generation_role_type(config)(server, *handoff) if handoff else server, engine, capacity
 
     def _gemm_use(self, gemms: GemmRoutes, trial: Trial) -> GemmUse:
-        if not self.ranks.own.engines.model.gemms():
+        if not self.ranks.own.builder.model.gemms():
             return GemmUse("none", "none", None, (), ())
 
         def name(gemm: Gemm) -> str:

@@ -1,29 +1,42 @@
-"""The worker behind a server's client. It holds the tokenizer, which would bring torch into the tuner."""
+"""A model's tokenizer, which would bring torch into the tuner. A server's client runs this as a worker."""
 
-from servetune.kernels.gemm.tiles import Quantization
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
 from servetune.runtime.weights.text import ModelText
-from servetune.tuner.config.schema import Config, ModelConfig
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import ModelConfig
 from servetune.tuner.processes.loop import answer_calls
+from servetune.tuner.processes.services import Checkpoint, TextService
 from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes
 
 
-class TextHost:
-    _model: ModelText
+@dataclass(frozen=True)
+class Texts(TextService):
+    open_model: Callable[[ModelConfig], ModelText]
 
-    def open_model(self, model: ModelConfig) -> Quantization:
-        self._model = ModelText(model.path, model.random_weights)
-        return self._model.stored_as
-
-    def model_type(self) -> str:
-        return self._model.model_type
+    def checkpoint(self, model: ModelConfig) -> Checkpoint:
+        opened = self.open_model(model)
+        return Checkpoint(opened.stored_as, opened.model_type)
 
     def conversations(self, config: Config) -> tuple[list[Conversation], tuple[str, ...]]:
-        return build_conversations(config.workload, self._model, config.seed), workload_notes(config)
+        workload, model = config.workload, self.open_model(config.model)
+        return build_conversations(workload, model, config.seed), workload_notes(workload, config.seed)
 
-    def encode(self, text: str) -> list[int]:
-        assert self._model.tokenizer is not None  # only text has a second turn
-        return list(self._model.tokenizer(text, add_special_tokens=False)["input_ids"])
+    def encode(self, model: ModelConfig, text: str) -> list[int]:
+        tokenizer = self.open_model(model).tokenizer
+        assert tokenizer is not None  # only text has a second turn
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def decode(self, model: ModelConfig, outputs: list[list[int]]) -> list[str] | None:
+        return self.open_model(model).decode(outputs)
+
+
+@cache
+def _open_any_model(model: ModelConfig) -> ModelText:
+    return ModelText(model.path, model.random_weights)
 
 
 if __name__ == "__main__":
-    answer_calls(lambda *_: TextHost())
+    answer_calls(lambda *_: [Texts(_open_any_model)])

@@ -19,8 +19,9 @@ from servetune.kernels.gemm.hopper.operands import (
 )
 from servetune.kernels.gemm.hopper.output import finish
 from servetune.kernels.gemm.hopper.ring import advanced, fetch, first_step_of, open_barriers, release
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
+from servetune.kernels.shapes.gemm import Shape
 
 
 def launch(x: torch.Tensor, weight: Mxfp8, out: torch.Tensor, tile: Tile, warmup: bool) -> None:

@@ -4,19 +4,15 @@ from functools import partial
 import pytest
 import torch
 
-from servetune.kernels.bench.gemm_trial import (
-    GemmTrial,
-    WrongResult,
-    checked_error,
-    default_tiles_fault,
-    random_matrix,
-)
+from servetune.kernels.bench.gemm_trial import GemmTrial
 from servetune.kernels.formats import mxfp8
 from servetune.kernels.formats.mxfp8 import Mxfp8
+from servetune.kernels.gemm.checks import WrongResult, checked_error, default_tiles_fault, random_matrix
 from servetune.kernels.gemm.dense import gemm_native, gemm_reference, gemm_triton
-from servetune.kernels.gemm.rules import default_tile, legal_tiles, objection
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.rules import default_tile, legal_tiles, why_illegal
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch import chaining as launch
+from servetune.kernels.shapes.gemm import Shape
 from some_gpus import GPUS, H100
 
 MODES = [("bf16", "widen"), ("bf16", "skinny"), ("mxfp8", "widen"), ("mxfp8", "diagonal")]
@@ -117,7 +113,7 @@ def test_the_default_tile_is_always_legal(gpu):
         shape = Shape(
             rng.randint(1, 1 << rng.randint(0, 13)), rng.randint(1, 30000), 32 * rng.randint(1, 500)
         )
-        assert objection(default_tile(shape, gpu), shape, "bf16", gpu) is None
+        assert why_illegal(default_tile(shape, gpu), shape, "bf16", gpu) is None
 
 
 @pytest.mark.parametrize(
@@ -148,7 +144,7 @@ def test_the_check_of_a_new_gpu_names_a_wrong_result(monkeypatch, device, dtype)
 
 def test_a_hopper_tile_is_refused_elsewhere():
     shape = Shape(8, 6144, 6144)
-    assert "needs a Hopper GPU" in objection(default_tile(shape, H100), shape, "bf16", GPUS["B200"])
+    assert "needs a Hopper GPU" in why_illegal(default_tile(shape, H100), shape, "bf16", GPUS["B200"])
 
 
 @pytest.mark.gpu

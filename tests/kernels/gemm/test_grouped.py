@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from servetune.kernels.bench.gemm_trial import checked_error, random_matrix
 from servetune.kernels.bench.grouped_trial import GroupedTrial, modelled_routing, random_weights
 from servetune.kernels.formats import matrix, nvfp4
 from servetune.kernels.formats.nvfp4 import Nvfp4
 from servetune.kernels.fused import routing
+from servetune.kernels.gemm.checks import checked_error, random_matrix
 from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
-from servetune.kernels.gemm.rules import default_tile, legal_tiles, objection
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.rules import default_tile, legal_tiles, why_illegal
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import describe_gpu
+from servetune.kernels.shapes.gemm import Shape
 from some_gpus import GPUS
 
 FORMATS = ("bf16", "mxfp8", "nvfp4")
@@ -142,9 +143,9 @@ def test_every_grouped_shape_has_a_legal_default(gpu):
         shape = Shape(
             1 << rng.randrange(15), rng.randint(1, 8192), 32 * rng.randint(1, 200), form, experts, 4
         )
-        assert objection(default_tile(shape, gpu), shape, "bf16", gpu) is None, shape
-    assert "needs" in objection(Tile("ring", 8, 64, 1, 1, 4, 4), shape, "bf16", gpu)
-    assert "needs" in objection(Tile("direct", 8, 64, 1, 1, 4, 1), Shape(8, 64, 128), "bf16", gpu)
+        assert why_illegal(default_tile(shape, gpu), shape, "bf16", gpu) is None, shape
+    assert "needs" in why_illegal(Tile("ring", 8, 64, 1, 1, 4, 4), shape, "bf16", gpu)
+    assert "needs" in why_illegal(Tile("direct", 8, 64, 1, 1, 4, 1), Shape(8, 64, 128), "bf16", gpu)
 
 
 @pytest.mark.gpu

@@ -5,14 +5,15 @@ import random
 import pytest
 import torch
 
-from servetune.kernels.bench.gemm_trial import checked_error, random_matrix
 from servetune.kernels.formats import mxfp8
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.fused.norm import add_rms_norm
+from servetune.kernels.gemm.checks import checked_error, random_matrix
 from servetune.kernels.gemm.dense import gemm_reference, gemm_triton
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
 from servetune.kernels.launch.timing import capture
+from servetune.kernels.shapes.gemm import Shape
 
 pytestmark = pytest.mark.gpu
 

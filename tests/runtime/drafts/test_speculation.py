@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.engine.sampling import Sampling
+from servetune.runtime.engine.spec import Sampling
 from servetune.runtime.kv.cache import KVCache, KVLayout
 from servetune.runtime.kv.geometry import KVGeometry
 from servetune.runtime.scheduling.request import EAGER

@@ -6,7 +6,7 @@ from multiprocessing import Pipe
 import pytest
 import torch
 
-from servetune.runtime.engine.distributed import Team, follow
+from servetune.runtime.engine.distributed import DistributedEngine, follow
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.parallel.ranks import Ranks
@@ -33,7 +33,7 @@ def test_overlap_stops_and_preemption_change_no_token(layout, checkpoints, moe_h
 
     with ThreadPoolExecutor(1) as other, ours:
         followed = other.submit(lambda: follow(engine(1), theirs))
-        requests = serve(Team(leader := engine(0), [ours]), PROMPTS[:7], 20, STOP)
+        requests = serve(DistributedEngine(leader := engine(0), [ours]), PROMPTS[:7], 20, STOP)
         ours.send(None)
         followed.result()
     expected = serve(make_engine(load(folder, CPU)), PROMPTS[:7], 20, STOP)

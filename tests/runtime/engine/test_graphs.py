@@ -3,11 +3,13 @@ import random
 import pytest
 import torch
 
+from servetune.kernels.gemm.routes import NativeGemm, TritonGemm, route_gemms
 from servetune.kernels.gemm.rules import default_tile
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.timing import capture
-from servetune.runtime.engine.sampling import Sampling
-from servetune.runtime.linear.layers import Linear, NativeGemm, TritonGemm, route_gemms
+from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.engine.spec import Sampling
+from servetune.runtime.linear.layers import Linear
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.parallel.layout import Layout
@@ -159,8 +161,8 @@ def test_without_a_gpu_the_backend_falls_back_and_says_why(backend):
 
 @pytest.mark.parametrize("fault", [None, "it failed"])
 def test_another_gpu_falls_back_only_if_its_default_tiles_fail(fault, monkeypatch):
-    monkeypatch.setattr("servetune.runtime.linear.layers.describe_gpu", lambda _: GPUS["A100"])
-    monkeypatch.setattr("servetune.runtime.linear.layers.default_tiles_fault", lambda *_: fault)
+    monkeypatch.setattr("servetune.kernels.gemm.routes.describe_gpu", lambda _: GPUS["A100"])
+    monkeypatch.setattr("servetune.kernels.gemm.routes.default_tiles_fault", lambda *_: fault)
     routes = route_gemms("auto", "bf16", {}, torch.bfloat16, torch.device("cuda"))
     assert (type(routes.in_graphs), routes.fallback) == (NativeGemm if fault else TritonGemm, fault)
 

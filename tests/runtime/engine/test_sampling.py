@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from servetune.runtime.engine.sampling import Sampling, sample
+from servetune.runtime.engine.sampling import sample
+from servetune.runtime.engine.spec import Sampling
 from tiny_models import generate, load, make_engine, random_prompts
 
 

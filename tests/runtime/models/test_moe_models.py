@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.gemm.routes import NativeGemm
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.parallel.layout import Layout

@@ -5,10 +5,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from servetune.kernels.gemm.routes import NativeGemm
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.linear.layers import NativeGemm
 from servetune.runtime.models.source import ModelSource
-from servetune.tuner.analysis.accuracy import matches_gsm8k, read_choice_questions
+from servetune.tuner.analysis.accuracy import matches_gsm8k
+from servetune.tuner.traffic.questions import read_choice_questions
 from servetune.tuner.worker.probes import Probes
 from tiny_models import load
 
@@ -80,11 +81,11 @@ def test_probes_score_as_transformers_does(configs, checkpoints, tmp_path):
             {"question": f"Question {number}?", "choices": list("xyz"), "answer": (chosen + (number < 2)) % 3}
         )
     file.write_text("\n".join(map(json.dumps, rows)))
-    (config,) = configs(f"probes.multiple_choice={file}", "probes.logit_requests=1")
+    (config,) = configs(f"model.path={folder}", f"probes.multiple_choice={file}", "probes.logit_requests=1")
     top = int(reference(torch.tensor([[1, 2]])).logits[0, -1].argmax())
     worst = int(reference(torch.tensor([[1, 2, top]])).logits[0, -1].argmin())
     served = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[top, worst])
-    figures = Probes(config, source, print).run(
+    figures = Probes(config, print).run(
         config, load(folder, torch.device("cpu")), NativeGemm("bf16"), [served]
     )
     assert figures == {"choice_accuracy": 0.75, "logit_agreement": 0.5, "logit_kl": 0}

@@ -18,8 +18,8 @@ from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.acceptance import pooled
 from servetune.tuner.analysis.gates import fixed_gates, paired_gates
 from servetune.tuner.analysis.reference import Counts, Reference, conditions_of
-from servetune.tuner.config.schema import GatesConfig
-from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.config.sections.limits import GatesConfig
+from servetune.tuner.trials.measurement import RequestRecord
 
 HEALTHY = (
     "concurrency_4",
@@ -160,6 +160,7 @@ def test_the_interval_covers_the_true_length_95_times_in_100():
 def test_a_reference_made_otherwise_is_refused(overrides, prompts, message, configs):
     reference = recorded("concurrency_32")
     digest = reference.conditions["prompts"]
-    reference.check_comparable(conditions_of(configs("draft=mha", "seed=5", device="cuda")[0], digest))
+    (alike,), (other,) = configs("draft=mha", "seed=5", device="cuda"), configs(*overrides, device="cuda")
+    reference.check_comparable(conditions_of(alike, digest, alike.draft.tokens))
     with pytest.raises(BadInput, match=message):
-        reference.check_comparable(conditions_of(configs(*overrides, device="cuda")[0], prompts or digest))
+        reference.check_comparable(conditions_of(other, prompts or digest, other.draft.tokens))

@@ -17,8 +17,8 @@ import mock_engine
 import tiny_heads
 from servetune.tuner.analysis.acceptance import paired_units
 from servetune.tuner.analysis.metrics import derive
-from servetune.tuner.config.schema import GoodputConfig
-from servetune.tuner.trials.trial import Measurement, RequestRecord, Tally
+from servetune.tuner.config.sections.limits import GoodputConfig
+from servetune.tuner.trials.measurement import DraftCounts, Measurement, RequestRecord
 
 PROMPTS = [[1 + index, 7, 7] for index in range(24)]
 TOKENS = 40
@@ -248,7 +248,7 @@ def test_blocks_are_paired_with_a_reference_that_counts_by_request(ask, engine, 
 
 def test_units_are_the_smallest_that_both_sides_counted():
     def side(*spans):
-        tallies = {first: Tally(count, 2 * count, 0, (), count) for first, count in spans}
+        tallies = {first: DraftCounts(count, 2 * count, 0, (), count) for first, count in spans}
         return [RequestRecord([], [], 0, 0, 0, n, tally=tallies.get(n)) for n in range(10)]
 
     units = paired_units(

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from servetune.runtime.models.source import ModelSource
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.trials.trial import RequestRecord, Trial
+from servetune.tuner.trials.measurement import RequestRecord
+from servetune.tuner.trials.trial import Trial
 from servetune.tuner.worker import engine_bench
 from tiny_models import outline
 
@@ -83,7 +83,7 @@ def test_the_prompts_time_cancels_out_of_a_decode_step(configs, checkpoints, mon
     monkeypatch.setattr(engine_bench, "run_clients", modelled_clients)
     monkeypatch.setattr("gc.freeze", lambda: None)
     (config,) = configs(f"model.path={checkpoints('llama')}", *SMALL_ENGINE_BENCH)
-    speed = engine_bench.bench_engine(Trial(config), ModelSource(config.model.path), print)
+    speed = engine_bench.EngineBench(print).run(Trial(config))
     assert speed.decode_ms == pytest.approx({1: 6, 3: 8})
     assert speed.mixed_tok_s == pytest.approx(4 * 3 / (2 * 10.021))
 

@@ -7,8 +7,8 @@ import pytest
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.comparison import config_difference, metric_changes
 from servetune.tuner.commands import compare
-from servetune.tuner.config import auto
-from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
+from servetune.tuner.trials.measurement import RequestRecord
 
 SMALL = ["workload=synthetic", "workload.requests=4", "workload.max_tokens=8", "compare.repeats=2"]
 
@@ -19,10 +19,10 @@ def sides(servetune, monkeypatch):
 
     def compose(*arguments):
         seen = []
-        monkeypatch.setattr(compare, "run", lambda given: seen.extend(compare._variants(given)))
+        monkeypatch.setattr(compare, "run", lambda invocation: seen.extend(compare._variants(invocation)))
         outcome = servetune("compare", *arguments)
         assert outcome.code == 0, outcome.stderr
-        return {name: auto.settle(variant, "cuda") for name, variant in seen}
+        return {name: variant.settled("cuda", "none") for name, variant in seen}
 
     return compose
 
@@ -64,7 +64,7 @@ def test_the_backend_switch_preset(sides):
     (name, native), (_, tuned) = sides("experiment=backend_switch").items()
     assert (name, config_difference(native, tuned)) == (
         "gemm.backend=native",
-        {"gemm.backend": ["native", "auto"]},
+        {"gemm.backend": ("native", "auto")},
     )
     assert (tuned.model.path, tuned.kv.dtype, tuned.workload.prompt_tokens) == ("Qwen/Qwen3-8B", "fp8", 8192)
     other = next(iter(sides("experiment=backend_switch", "model=llama3_1_8b").values()))
@@ -112,9 +112,9 @@ def test_sides_that_cannot_be_matched_or_do_not_differ(servetune, checkpoints, m
     model = f"model.path={checkpoints('llama')}"
     unmatched = ["compare.key=workload.prompt_tokens", "compare.values=[8,9]"]
     servetune("compare", model, *SMALL, *unmatched).assert_refused("different requests", "measure -m")
-    monkeypatch.setenv(auto.BACKEND_VARIABLE, "native")
+    monkeypatch.setenv(BACKEND_VARIABLE, "native")
     masked = ["compare.key=gemm.backend", "compare.values=[native,auto]"]
-    servetune("compare", model, *SMALL, *masked).assert_refused("the same config", auto.BACKEND_VARIABLE)
+    servetune("compare", model, *SMALL, *masked).assert_refused("the same config", BACKEND_VARIABLE)
     assert not any(Path().iterdir())
 
 
@@ -166,5 +166,5 @@ def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(ser
         True,
         [],
     )
-    assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ["native", "auto"]}
+    assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ("native", "auto")}
     assert quantized["sides"][1]["gemm"]["fallback"] == "the Triton GEMM needs a GPU"

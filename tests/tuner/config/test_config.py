@@ -13,8 +13,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from folders import ROOT
-from servetune.tuner.cli.overrides import quoted
-from servetune.tuner.config.schema import flatten
+from servetune.tuner.base.text import flatten, quoted
 from servetune.tuner.config.validation import EXPECTED
 
 CONF = files("servetune.conf")
@@ -165,7 +164,7 @@ def test_a_sweep_runs_every_job_and_exits_with_the_lowest_failure(servetune, mon
     from servetune.tuner.commands import measure
 
     ran = []
-    monkeypatch.setattr(measure, "run", lambda given: ran.append(1 / given["seed"]))
+    monkeypatch.setattr(measure, "run", lambda invocation: ran.append(1 / invocation.given.as_given("seed")))
     assert servetune("measure", "-m", "seed=-1,1").code == 2
     assert servetune("measure", "-m", "seed=-1,0,2").code == 1
     assert ran == [1, 0.5]

@@ -1,8 +1,10 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from servetune.tuner.config.schema import GraphsConfig
+from servetune.tuner.config.sections.serving import GraphsConfig
+from servetune.tuner.config.tree import Tree
 from servetune.tuner.exports.native import best_yaml
 
 BEST = ["--config-dir", "run", "--config-name", "best"]
@@ -22,7 +24,9 @@ def saved(configs):
     given |= {"context": dict.fromkeys(("tp", "ep", "attention_dp"), "auto"), "backend": {"name": "auto"}}
     given["search"]["paddings"] = "auto"
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
-    Path("run/best.yaml").write_text(best_yaml(config, given, "tiles.json"))
+    Path("run/best.yaml").write_text(
+        best_yaml(config, SimpleNamespace(as_given=Tree(given).get), "tiles.json")
+    )
     return config
 
 

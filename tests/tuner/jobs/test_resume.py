@@ -41,7 +41,7 @@ def stored(storage):
 
 def optuna_trials(storage):
     with closing(Database(HOME.resolve(), storage)) as database:
-        store = database.studies.storage
+        store = database.optuna.storage
         names = optuna.get_all_study_names(store)
         return [trial for name in names for trial in optuna.load_study(study_name=name, storage=store).trials]
 

@@ -3,14 +3,15 @@ from dataclasses import replace
 import pytest
 
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.gemm.tile_table import shipped_tables
+from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.commands.bench_gemm import minimax_m3
-from servetune.tuner.jobs.given_tiles import GivenTiles, TileSource, shipped_tables
-from servetune.tuner.trials.trial import Environment
+from servetune.tuner.jobs.given_tiles import GivenTiles, TileSource
+from servetune.tuner.trials.measurement import Environment
 from some_gpus import H100
 from tiny_models import outline
 
-VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": shipped_tables()[0].kernel}
+VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": shipped_tables()[0].origin.kernel}
 HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, VERSIONS)
 QWEN_QKV = [Shape(1, 6144, 4096)]
 

@@ -5,10 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.tile_table import TileTable
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.jobs.given_tiles import GivenTiles, Origin, TileTable
-from servetune.tuner.trials.trial import Environment
+from servetune.tuner.jobs.given_tiles import GivenTiles, read_tile_table, table_of, usable_tiles
+from servetune.tuner.trials.measurement import Environment
 
 VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc"}
 H100 = Environment("builtin", "cuda", "H100", Gpu("H100", 90, 132, 232448), VERSIONS)
@@ -22,23 +25,23 @@ TABLE_FORMAT_1 = """{"format": 1, "device": "H100", "torch": "2.11", "triton": "
 
 def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):
     (tmp_path / "t").write_text(TABLE_FORMAT_1)
-    given = TileTable.read(tmp_path / "t").usable("mxfp8", H100)
+    given = usable_tiles(read_tile_table(tmp_path / "t"), "mxfp8", H100)
     assert given == GivenTiles(((Shape(8, 64, 256), Tile("diagonal", 8, 64, 1, 2, 4, 3)),), {}, [])
-    written = TileTable.holding(given.tiles, Origin.of(H100, "mxfp8"), {})
-    assert written.model_dump(mode="json", exclude_defaults=True) == json.loads(TABLE_FORMAT_1)
+    written = table_of(given.tiles, "mxfp8", H100, {})
+    assert written.plain() == json.loads(TABLE_FORMAT_1)
 
 
 def test_a_table_never_changes_the_activation_mode_or_moves_gpu_silently():
-    table = TileTable.model_validate_json(TABLE_FORMAT_1)
-    given = table.usable("bf16", H100)
+    table = TileTable.from_json(TABLE_FORMAT_1)
+    given = usable_tiles(table, "bf16", H100)
     assert (given.tiles, "needs MXFP8 activations" in given.notes[-1]) == ((), True)
-    given = table.usable("mxfp8", replace(H100, device="H200"))
+    given = usable_tiles(table, "mxfp8", replace(H100, device="H200"))
     assert (len(given.tiles), "not tuned here" in given.notes[0]) == (1, True)
 
 
 def test_a_table_that_does_not_name_its_kernel_counts_as_tuned_elsewhere():
-    table = TileTable.model_validate_json(TABLE_FORMAT_1.replace('"kernel": "abc", ', ""))
-    assert "kernel unknown (here abc)" in table.usable("mxfp8", H100).notes[0]
+    table = TileTable.from_json(TABLE_FORMAT_1.replace('"kernel": "abc", ', ""))
+    assert "kernel unknown (here abc)" in usable_tiles(table, "mxfp8", H100).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -53,4 +56,4 @@ def test_a_table_that_does_not_name_its_kernel_counts_as_tuned_elsewhere():
 def test_bad_tile_tables(old, new, message, tmp_path):
     (tmp_path / "t").write_text(TABLE_FORMAT_1.replace(old, new))
     with pytest.raises(BadInput, match=message):
-        TileTable.read(tmp_path / "t")
+        read_tile_table(tmp_path / "t")

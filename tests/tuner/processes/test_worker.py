@@ -6,6 +6,8 @@ import pytest
 
 from folders import SUPPORT
 from servetune.tuner.backends.builtin import BuiltinBackend
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.services import ServingService
 from servetune.tuner.processes.worker import Worker
 
 
@@ -22,7 +24,7 @@ def test_a_fault_costs_one_trial_and_the_next_worker_is_set_up_again(trial, reas
     worker, progress = Worker(tmp_path, "faulty_host"), []
     backend = BuiltinBackend(worker, timeout_s=3)
     try:
-        backend.open_model("weights")
+        backend.set_up(call_of(ServingService.load, "weights"))
         _, first_pid = backend.measure("fine", progress.append)
         assert backend.measure("fine", progress.append) == ("weights", first_pid)
         assert reason in backend.measure(trial, progress.append).reason
@@ -35,7 +37,8 @@ def test_a_fault_costs_one_trial_and_the_next_worker_is_set_up_again(trial, reas
 
 def test_a_busy_worker_does_not_outlive_a_killed_tuner():
     script = "from servetune.tuner.processes.worker import Worker\n"
-    script += "Worker('.', 'faulty_host').call('measure', 'hang', None)"
+    script += "from servetune.tuner.processes.calls import Call\n"
+    script += "Worker('.', 'faulty_host').call(Call('ServingService', 'measure', ('hang', None), {}))"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as tuner:
         assert tuner.stdout.readline() == b"hanging\n"
         tuner.kill()

@@ -8,8 +8,9 @@ from scipy import stats
 
 from folders import DATA
 from servetune.tuner.analysis.gain import paired_gain
-from servetune.tuner.search.serving.contest import Contest, turns
-from servetune.tuner.trials.trial import Failure
+from servetune.tuner.jobs.job import turns
+from servetune.tuner.search.serving.contest import Contest
+from servetune.tuner.trials.failure import Failure
 
 RECORDED = json.loads((DATA / "h100_noise.json").read_text())["runs"]
 H100_NOISE = max(np.log(runs).std(ddof=1) for runs in RECORDED.values())

@@ -3,16 +3,21 @@
 import itertools
 import math
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from servetune.tuner.backends.capabilities import OUR_RUNTIME
 from servetune.tuner.config.graph_lists import candidate_sizes, default_sizes, sglang_sizes, vllm_sizes
 from servetune.tuner.search.sampling.study import Study
+from servetune.tuner.search.serving.batch_model import BatchModel
+from servetune.tuner.search.serving.graph_planner import GraphPlanner
 from servetune.tuner.search.serving.graph_solver import ListLimits, cheapest_sizes
-from servetune.tuner.search.serving.space import ServingSpace, Traffic
-from servetune.tuner.trials.trial import Failure, SizeCost
+from servetune.tuner.search.serving.knobs import KNOBS, default_settings, knob_choices
+from servetune.tuner.search.serving.space import ServingSpace
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.measurement import Steps
+from servetune.tuner.trials.timings import SizeCost
 
 
 def test_the_cheapest_list_equals_brute_force_under_every_limit():
@@ -86,56 +91,58 @@ def test_candidate_sizes_reach_the_largest_batch():
         assert len(sizes) <= 64
 
 
-def space_of(config, histogram):
+def search_of(config, histogram):
     requests = [SimpleNamespace(prompt_token_ids=[0] * 200)] * config.workload.requests
-    traffic = Traffic(
-        config, SimpleNamespace(requests=requests, steps=SimpleNamespace(decode_by_batch=histogram))
-    )
-    costs = {size: SizeCost(1 + size, 10**6, 0, 0.1) for size in traffic.candidates()}
-    return traffic, ServingSpace(config, traffic, {config.draft.tokens: costs})
+    steps, default = Steps(histogram, {}, 0, 0, 0), default_settings(config)
+    choices = knob_choices(config, KNOBS, SimpleNamespace(requests=requests, steps=steps), OUR_RUNTIME)
+    batches = BatchModel(config, default, choices, steps)
+    costs = {size: SizeCost(1 + size, 10**6, 0, 0.1) for size in batches.candidate_sizes()}
+    graphs = GraphPlanner(config, batches, {config.draft.tokens: costs})
+    space = ServingSpace(default, choices, graphs, config.seed)
+    return SimpleNamespace(choices=choices, batches=batches, graphs=graphs, space=space)
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
 def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(sampler, configs):
     limits = ["search.max_graphs=4", "gates.max_graph_memory_mb=3.5", "search.banned_sizes=[2,6]"]
     (config,) = configs(*limits, "engine.max_batch=4", "workload.concurrency=6")
-    traffic, space = space_of(config, {1: 2, 2: 9, 3: 4, 4: 50})
-    assert traffic.choices == {
+    search = search_of(config, {1: 2, 2: 9, 3: 4, 4: 50})
+    assert search.choices == {
         "concurrency": [6],
         "draft_length": [2, 3, 4, 5],
         "prefill_chunk": [512, 2048],  # 8192 would run as 2048 does
         "max_batch": [2, 4, 6],
     }
-    study, asked = Study(space, ["maximize"], sampler, seed=0), []
+    study, asked = Study(search.space, ["maximize"], sampler, seed=0), []
     while len(asked) < 60:
         asked.append(knobs := study.ask())
-        study.tell(knobs, [knobs.draft_length] if knobs.max_batch > 2 else Failure("no"))
+        study.tell(knobs, [knobs["draft_length"]] if knobs["max_batch"] > 2 else Failure("no"))
         assert len(knobs.batch_sizes) <= 3
         assert not {2, 6} & set(knobs.batch_sizes)
-        assert knobs.batch_sizes[-1] >= knobs.max_batch
+        assert knobs.batch_sizes[-1] >= knobs["max_batch"]
     assert len(set(asked)) == 60
-    assert {knobs.max_batch for knobs in asked} == {2, 4, 6}
+    assert {knobs["max_batch"] for knobs in asked} == {2, 4, 6}
 
 
 def test_a_small_space_runs_out(configs):
     (config,) = configs(
         "draft=none", "workload.concurrency=2", "search.max_batches=[]", "search.paddings=[true]"
     )
-    study = Study(space_of(config, {1: 3, 2: 3})[1], ["maximize"], "tpe", seed=0)
+    study = Study(search_of(config, {1: 3, 2: 3}).space, ["maximize"], "tpe", seed=0)
     assert sorted(knobs.batch_sizes for knobs in iter(study.ask, None)) == [(1, 2), (2,)]
 
 
 def test_an_open_loop_is_covered_past_the_batches_that_one_run_met(configs):
     closed, arriving = (configs("draft=none", *extra)[0] for extra in ([], ["workload.rate=2"]))
-    assert space_of(closed, {1: 9, 3: 1})[1].proposed() == [1, 3]
-    assert space_of(arriving, {1: 9, 3: 1})[1].proposed() == [1, 3, 8]
+    assert search_of(closed, {1: 9, 3: 1}).graphs.proposed() == [1, 3]
+    assert search_of(arriving, {1: 9, 3: 1}).graphs.proposed() == [1, 3, 8]
 
 
 def test_batches_follow_the_limit_only_if_they_had_reached_it(configs):
     (config,) = configs("engine.max_batch=4", "workload.concurrency=8")
     for histogram, doubled, halved in [({1: 2, 4: 9}, {2: 2, 8: 9}, {1: 2, 2: 9}), ({3: 5}, {3: 5}, {2: 5})]:
-        traffic, _ = space_of(config, histogram)
-        assert [traffic.histogram_for(replace(traffic.default, max_batch=n)) for n in (8, 2)] == [
+        batches = search_of(config, histogram).batches
+        assert [batches.histogram_for(batches.default.with_values({"max_batch": n})) for n in (8, 2)] == [
             doubled,
             halved,
         ]

@@ -3,10 +3,9 @@
 import pytest
 
 from folders import SUPPORT
+from servetune.runtime.engine.builder import EngineBuilder
 from servetune.runtime.kv.cache import KVLayout
-from servetune.runtime.models.source import ModelSource
-from servetune.tuner.trials.trial import Trial
-from servetune.tuner.worker.specs import Engines, decoding_role
+from servetune.tuner.worker.specs import engine_spec, model_spec
 
 pytestmark = pytest.mark.gpu
 
@@ -30,15 +29,13 @@ def test_graph_memory_comes_out_of_the_kv_pool(configs, checkpoints, monkeypatch
     monkeypatch.setattr(KVLayout, "pages_that_fit", lambda layout, *_: 200_000_000 // layout.page_bytes)
     model = [f"model.path={checkpoints('llama')}", "engine.max_batch=1024", "engine.prefill_graphs=[]"]
     (config,) = configs(*model, "graphs.batch_sizes=[1,8,1024]", device="cuda")
-    engines = Engines(config, ModelSource(config.model.path))
+    engines = EngineBuilder(model_spec(config))
     eager = config.changed({"graphs.batch_sizes": []})
-    (without, _), (engine, capacity) = (
-        engines.build(Trial(c), decoding_role(c, 1024)) for c in (eager, config)
-    )
+    (without, _), (engine, capacity) = (engines.build(engine_spec(c, 1024)) for c in (eager, config))
     assert without.graph_bytes == 0
     assert without.kv.nbytes - engine.kv.nbytes >= engine.graphs.replays.pool_bytes > 0
     assert capacity == engine.kv.pools[0].pages * config.kv.page_size
-    again, _ = engines.build(Trial(config), decoding_role(config, 1024))
+    again, _ = engines.build(engine_spec(config, 1024))
     assert again.graphs.replays.pool_bytes == engine.graphs.replays.pool_bytes
     footprints = engine.graphs.replays.footprints
     assert (

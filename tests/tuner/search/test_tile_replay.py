@@ -9,8 +9,11 @@ import pytest
 
 from folders import DATA
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
-from servetune.tuner.search.tiles.trials import TILES_PER_ROUND, TileStudy
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
+from servetune.tuner.search.tiles.study import TileStudy
+from servetune.tuner.search.tiles.trials import TILES_PER_ROUND
 
 RECORDING = json.loads(lzma.decompress((DATA / "h100_tiles.json.xz").read_bytes()))
 GPU = Gpu(**RECORDING["gpu"])

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from modelled_host import GEMMS
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.config.graph_lists import sglang_sizes
 from servetune.tuner.search.tiles.space import shapes_to_tune, share_out
 from servetune.tuner.stores.sqlite import sqlite_url

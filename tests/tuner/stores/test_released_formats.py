@@ -11,7 +11,7 @@ import yaml
 
 from folders import DATA
 from servetune.tuner.analysis.reference import Reference
-from servetune.tuner.jobs.given_tiles import TileTable
+from servetune.tuner.jobs.given_tiles import read_tile_table
 
 ARCHIVES = sorted((DATA / "released").glob("*.zip"))
 STUDY = [
@@ -54,7 +54,7 @@ def test_results_give_reports_and_exports(released, servetune, result):
 
 
 def test_a_reference_and_a_tile_table_open_whole(released, result):
-    reference, table = Reference.read(Path("sweep/0")), TileTable.read(Path("tuned/tiles.json"))
+    reference, table = Reference.read(Path("sweep/0")), read_tile_table(Path("tuned/tiles.json"))
     assert [len(request.output) for request in reference.requests] == [128] * 24
     assert len(table.entries) == sum(row["kept"] for row in result("tuned")["tiles"]) > 0
     assert {entry.shape.weights for entry in table.entries} == {"mxfp8", "nvfp4"}

@@ -8,9 +8,9 @@ from scipy import stats
 
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.analysis.metrics import derive
-from servetune.tuner.config.schema import GoodputConfig
+from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.traffic.workloads import Conversation, arrival_times
-from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.trials.measurement import RequestRecord
 from servetune.tuner.worker import clients
 
 
@@ -77,7 +77,7 @@ def test_gaps_between_arrivals_are_gamma_distributed(burstiness, configs):
 
 def metrics_of(requests, **limits):
     goodput = GoodputConfig(**dict.fromkeys(GoodputConfig.model_fields) | limits)
-    facts = {"draft_length": 0, "figures": {}, "gpus": 2, "is_of_a_server": False}
+    facts = {"draft_length": 0, "figures": {}, "gpus": 2, "kv": None, "is_of_a_server": False}
     return derive(SimpleNamespace(requests=requests, goodput=goodput, **facts))
 
 

@@ -43,12 +43,14 @@ def test_every_arm_kv_path_head_and_graph_size_gives_the_same_counts(tiny, confi
         backend.load(config)
 
         def served(changes):
-            measurement = backend.measure(Trial(config.changed(changes)), lambda _: None)
+            measurement = backend.measure(Trial(config.changed(changes), base=config), lambda _: None)
             outputs = [request.output_token_ids for request in measurement.requests]
             return measurement, outputs, [[one[:2] for one in r.rounds] for r in measurement.requests]
 
         # A run that is given up leaves both roles fit for the next.
-        one_by_one = Trial(config.changed({"arm.name": "disaggregated", "workload.concurrency": 1}))
+        one_by_one = Trial(
+            config.changed({"arm.name": "disaggregated", "workload.concurrency": 1}), base=config
+        )
         assert backend.measure(one_by_one, lambda _: None, give_up_after_s=0.002).pruned
         _, plain, _ = served({"draft.name": "none"})
         for head, kv_heads in (("gqa", 2), ("mha", 6)):

@@ -223,7 +223,9 @@ def test_the_presets_are_the_two_arms(configs):
     (one,), (two,) = (
         configs(f"experiment=m3_{arm}", device="cuda") for arm in ("aggregated", "disaggregated")
     )
-    assert [(s.layout.tp, s.layout.ep, s.layout.attention_dp) for s in (*one.seats, *two.seats)] == [
+    assert [
+        (s.layout.tp, s.layout.ep, s.layout.attention_dp) for s in (*one.placements, *two.placements)
+    ] == [
         (4, 4, False),
         (4, 4, True),
         (4, 4, False),

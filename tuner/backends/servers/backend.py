@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TypeVar
 
 import servetune
-from servetune.kernels.gemm.tiles import Quantization
+from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.backends.base import Loaded, Progress
+from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.dialects import DIALECTS
@@ -23,14 +23,20 @@ from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault, con
 from servetune.tuner.backends.servers.launch import check_startable, started, version_to_start
 from servetune.tuner.backends.servers.measuring import measure_server
 from servetune.tuner.base.console import say
-from servetune.tuner.config.schema import Config, ModelConfig
+from servetune.tuner.config.capabilities import Capabilities
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import ModelConfig
 from servetune.tuner.exports.deployment import Deployment, Export
 from servetune.tuner.exports.engines import EXPORTERS, export_for
 from servetune.tuner.exports.heads import Head, servable_head
+from servetune.tuner.processes.calls import Call, call_of
+from servetune.tuner.processes.services import Checkpoint, TextService
 from servetune.tuner.processes.visible_gpus import visible_gpus
-from servetune.tuner.processes.worker import Worker, WorkerFault
+from servetune.tuner.processes.worker import TEXT_MODULE, Worker, WorkerFault
 from servetune.tuner.traffic.workloads import Conversation, prompts_digest
-from servetune.tuner.trials.trial import Environment, Failure, Measurement, RunFailed, Trial
+from servetune.tuner.trials.failure import Failure, RunFailed
+from servetune.tuner.trials.measurement import Environment, Measurement
+from servetune.tuner.trials.trial import Loaded, Progress, Trial
 
 _POLL_S = 0.25
 _NO_INSIGHT = (
@@ -40,14 +46,16 @@ _NO_INSIGHT = (
 _NO_COUNTS = "backend=openai gives no acceptance. If the server is vLLM, SGLang or TensorRT-LLM, name that."
 
 
-class ExternalBackend:
-    def __init__(self, config: Config, wanted_device: str) -> None:
+_Answer = TypeVar("_Answer")
+
+
+class ServerBackend(Backend):
+    def __init__(self, request: BackendRequest, capabilities: Capabilities) -> None:
+        config, wanted_device, self.capabilities = request.config, request.device, capabilities
         self._held = ExitStack()
-        self._text = self._held.enter_context(
-            closing(Worker(config.kernel_cache, "servetune.tuner.worker.text"))
-        )
-        self._workloads: list[list[Conversation]] = []
-        self._checkpoints: dict[str, tuple[Quantization, str]] = {}
+        self._text = self._held.enter_context(closing(Worker(config.kernel_cache, TEXT_MODULE)))
+        self._workloads: dict[str, list[Conversation]] = {}  # by the config that was loaded
+        self._checkpoints: dict[str, Checkpoint] = {}
         self._heads: dict[object, Head | None] = {}
         self._gpus = [] if config.backend.url or wanted_device == "cpu" else visible_gpus()
         if config.backend.url:
@@ -64,33 +72,30 @@ class ExternalBackend:
             config.backend.name, "cuda" if on_gpu else "cpu", device, None, versions
         )
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._held.close()
 
     def lock_gpus(self, config: Config) -> None:
         self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
 
-    def open_model(self, model: ModelConfig) -> Quantization:
-        stored_as: Quantization = self._ask("open_model", model)
-        return stored_as
+    def stored_as(self, model: ModelConfig) -> Quantization:
+        return self._ask(call_of(TextService.checkpoint, model)).stored_as
 
     def load(self, config: Config) -> Loaded:
         if config.backend.url:
             asyncio.run(_check_running(config))
-        else:
-            check_startable(config)
+        check_startable(config)
         self.lock_gpus(config)
-        stored_as, model_type = self.open_model(config.model), self._ask("model_type")
-        self._checkpoints[config.model.path] = stored_as, model_type
-        conversations, notes = self._ask("conversations", config)
-        self._workloads.append(conversations)
+        checkpoint = self._ask(call_of(TextService.checkpoint, config.model))
+        self._checkpoints[config.model.path] = checkpoint
+        conversations, notes = self._ask(call_of(TextService.conversations, config))
+        self._workloads[config.model_dump_json()] = conversations
         caveats = [] if config.backend.url else self._export(config).caveats
         return Loaded(
             prompts_digest=prompts_digest(conversations),
-            index=len(self._workloads) - 1,
-            stored_as=stored_as,
-            model_type=model_type,
-            notes=(*notes, _NO_COUNTS if config.backend.name == "openai" else _NO_INSIGHT, *caveats),
+            stored_as=checkpoint.stored_as,
+            model_type=checkpoint.model_type,
+            notes=(*notes, _NO_INSIGHT if self.capabilities.counts_drafts else _NO_COUNTS, *caveats),
         )
 
     def cannot_vary(self, first: Config, other: Config) -> str | None:
@@ -126,9 +131,6 @@ class ExternalBackend:
         except (ServerFault, WorkerFault, BadInput) as fault:  # the user's own config was checked at load
             return Failure(str(fault))
 
-    def texts(self, measurement: Measurement) -> list[str | None]:
-        return [request.text for request in measurement.requests]
-
     async def _measure(
         self, trial: Trial, progress: Progress, url: str, ending: Callable[[], str | None]
     ) -> Measurement:
@@ -137,26 +139,35 @@ class ExternalBackend:
             await _until_ready(endpoint, config, ending)
             listed = [model["id"] for model in await endpoint.models()]
             name = backend.model or next(iter(_naming(listed, config) or listed), config.model.path)
-            versions = {backend.name: version} if (version := await endpoint.version()) else {}
+            version = await endpoint.version()
+            versions = {backend.name: version} if version else {}
             environment = replace(
                 self.environment, backend=backend.name, versions=self.environment.versions | versions
             )
-            clients = Clients(endpoint, name, config, partial(self._ask, "encode"))
-            return await measure_server(clients, self._workloads[trial.loaded], environment, progress)
+            clients = Clients(endpoint, name, config, partial(self._encode, config.model))
+            conversations = self._workloads[trial.loaded_config.model_dump_json()]
+            return await measure_server(clients, conversations, environment, progress)
 
     def _export(self, config: Config) -> Export:
         return export_for(EXPORTERS[config.backend.name], self._deployment(config), version_to_start(config))
 
     def _deployment(self, config: Config) -> Deployment:
         draft = config.draft
-        if (key := (config.model.path, draft.name, draft.path, draft.layer_ids)) not in self._heads:
+        key, checkpoint = (
+            (config.model.path, draft.name, draft.path, draft.layer_ids),
+            self._checkpoints[config.model.path],
+        )
+        if key not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
             self._heads[key] = servable_head(draft, folder, partial(expand_head, config))
-        return Deployment(config, self._heads[key], *self._checkpoints[config.model.path])
+        return Deployment(config, self._heads[key], checkpoint.stored_as, checkpoint.model_type)
 
-    def _ask(self, method: str, *arguments: object) -> Any:
+    def _encode(self, model: ModelConfig, text: str) -> list[int]:
+        return self._ask(call_of(TextService.encode, model, text))
+
+    def _ask(self, call: Call[_Answer]) -> _Answer:
         try:
-            return self._text.call(method, *arguments)
+            return self._text.call(call)
         except WorkerFault as fault:
             raise RunFailed(str(fault)) from None
 
@@ -165,14 +176,16 @@ async def _until_ready(endpoint: Endpoint, config: Config, ending: Callable[[], 
     """A server at backend.url is waited for only while it answers that it is not ready."""
     limit_s = config.backend.start_timeout_s
     deadline = time.monotonic() + limit_s
-    while not (ended := ending()):
-        with suppress(*() if config.backend.url else (ServerFault,)):
+    while_starting = () if config.backend.url else (ServerFault,)
+    while True:
+        if ended := ending():
+            raise ServerFault(ended)
+        with suppress(*while_starting):
             if (await endpoint.get(endpoint.dialect.ready_path))[0] < 500:
                 return
         if time.monotonic() > deadline:
             raise ServerFault(f"the server was not ready after {limit_s:g} s (backend.start_timeout_s)")
         await asyncio.sleep(_POLL_S)
-    raise ServerFault(ended)
 
 
 async def _check_running(config: Config) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.analysis.accuracy import matches_gsm8k
-from servetune.tuner.backends.base import Progress
 from servetune.tuner.backends.servers.endpoint import Endpoint, Reply, ServerFault
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trials.trial import RequestRecord
+from servetune.tuner.trials.measurement import RequestRecord
+from servetune.tuner.trials.trial import Progress
 
 # A server that fails this many requests in a row is down, and the rest would only wait for their timeouts.
 _MOST_FAILURES_IN_A_ROW = 32
@@ -52,8 +52,8 @@ class Clients:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index in range(len(conversations)):
-                    while arrivals and (wait_s := start + arrivals[index] - time.perf_counter()) > 0:
-                        await asyncio.sleep(wait_s)
+                    while arrivals and time.perf_counter() < start + arrivals[index]:
+                        await asyncio.sleep(start + arrivals[index] - time.perf_counter())
                     await free.acquire()
                     # Latency counts from the arrival, or a server that falls behind would hide its backlog.
                     tasks.create_task(
@@ -70,7 +70,8 @@ class Clients:
             reply = await self.endpoint.complete(self._body(request), self.config.backend.timeout_s)
             return _record(request, reply, number, start, sent_s)
 
-        first = await ask(request := conversation.first_request(), sent_s)
+        request = conversation.first_request()
+        first = await ask(request, sent_s)
         if conversation.answer is not None:
             first = replace(first, correct=matches_gsm8k(first.text or "", conversation.answer))
         if not conversation.follow_up:

@@ -8,7 +8,7 @@ from itertools import pairwise, zip_longest
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.endpoint import Endpoint
 from servetune.tuner.traffic.workloads import Conversation
-from servetune.tuner.trials.trial import RequestRecord, Tally
+from servetune.tuner.trials.measurement import DraftCounts, RequestRecord
 
 _SETTLE_S, _SETTLE_POLLS = 0.05, 40
 # Some steps carry no drafts, as after a preemption. Far fewer tokens than were served mean a reset.
@@ -16,21 +16,24 @@ _LEAST_COUNTED = 0.8
 _ATTEMPTS = 2
 
 
-async def settled_counters(endpoint: Endpoint) -> Tally | None:
+async def settled_counters(endpoint: Endpoint) -> DraftCounts | None:
     """An engine may count a step a little after it has sent that step's tokens."""
     latest = await endpoint.counters()
     for _ in range(_SETTLE_POLLS if latest else 0):
         await asyncio.sleep(_SETTLE_S)
-        if latest == (latest := await endpoint.counters()):
+        before, latest = latest, await endpoint.counters()
+        if latest == before:
             break
     return latest
 
 
-def difference(before: Tally | None, after: Tally | None, records: Sequence[RequestRecord]) -> Tally | None:
+def difference(
+    before: DraftCounts | None, after: DraftCounts | None, records: Sequence[RequestRecord]
+) -> DraftCounts | None:
     """None if the counters were reset, or also counted other requests, or a request failed."""
     if not after or any(record.failure for record in records):
         return None
-    before = before or Tally(0, 0, 0)
+    before = before or DraftCounts(0, 0, 0)
     rounds, accepted, drafted = (
         getattr(after, n) - getattr(before, n) for n in ("rounds", "accepted", "drafted")
     )
@@ -42,12 +45,14 @@ def difference(before: Tally | None, after: Tally | None, records: Sequence[Requ
     spare = 2 * len(records) * (1 + (drafted / rounds if rounds else 0))
     if not _LEAST_COUNTED * served <= rounds + accepted <= served + spare:
         return None
-    return Tally(rounds, accepted, drafted, by_position, len({record.conversation for record in records}))
+    return DraftCounts(
+        rounds, accepted, drafted, by_position, len({record.conversation for record in records})
+    )
 
 
 async def count_in_blocks(
     clients: Clients, conversations: Sequence[Conversation], blocks: int
-) -> dict[int, Tally]:
+) -> dict[int, DraftCounts]:
     """By each block's first conversation. The server drains between blocks, so this pass is not timed."""
     edges = sorted({len(conversations) * index // blocks for index in range(blocks + 1)})
     tallies, before = {}, await settled_counters(clients.endpoint)
@@ -62,7 +67,7 @@ async def count_in_blocks(
     return tallies
 
 
-def with_tallies(records: Sequence[RequestRecord], tallies: dict[int, Tally]) -> list[RequestRecord]:
+def with_tallies(records: Sequence[RequestRecord], tallies: dict[int, DraftCounts]) -> list[RequestRecord]:
     """Each goes on its block's first request."""
     left = dict(tallies)
     return [replace(record, tally=left.pop(record.conversation, None)) for record in records]

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.samples import Sample
 
-from servetune.tuner.trials.trial import Tally
+from servetune.tuner.trials.measurement import DraftCounts
 
 Samples = Mapping[str, list[Sample]]  # by name
 
@@ -19,14 +19,16 @@ class Dialect:
     metrics_path: str | None = "/metrics"
     extra_fields: Mapping[str, Any] = field(default_factory=dict)
     takes_cache_salt: bool = False
-    of_request: Callable[[Mapping[str, Any]], Tally | None] = lambda _: None  # from one chunk of a stream
-    of_server: Callable[[Samples], Tally | None] = lambda _: None  # since it started
+    of_request: Callable[[Mapping[str, Any]], DraftCounts | None] = lambda _: (
+        None
+    )  # from one chunk of a stream
+    of_server: Callable[[Samples], DraftCounts | None] = lambda _: None  # since it started
 
 
-def _from_histogram(histogram: list[int], steps: int, accepted: int, drafted: int) -> Tally:
+def _from_histogram(histogram: list[int], steps: int, accepted: int, drafted: int) -> DraftCounts:
     """`histogram` holds the steps that accepted 0, 1, 2... drafts."""
     by_position = tuple(sum(histogram[position:]) for position in range(1, len(histogram)))
-    return Tally(int(steps), int(accepted), int(drafted), by_position)
+    return DraftCounts(int(steps), int(accepted), int(drafted), by_position)
 
 
 def _total(samples: Samples, name: str) -> int:
@@ -40,23 +42,25 @@ def _by_label(samples: Samples, name: str, label: str) -> tuple[int, ...]:
     return tuple(round(sum(value for at, value in values if at == position)) for position in positions)
 
 
-def _vllm_request(chunk: Mapping[str, Any]) -> Tally | None:
+def _vllm_request(chunk: Mapping[str, Any]) -> DraftCounts | None:
     found = (chunk.get("metrics") or {}).get("speculative_decoding")
     keys = "acceptance_histogram", "num_spec_steps", "num_accepted_draft_tokens", "num_draft_tokens"
     return _from_histogram(*(found[key] for key in keys)) if found else None
 
 
-def _vllm_server(samples: Samples) -> Tally | None:
+def _vllm_server(samples: Samples) -> DraftCounts | None:
     name = "vllm:spec_decode_num_{}_total".format
     if name("drafts") not in samples:
         return None
     steps, accepted, drafted = (
         _total(samples, name(n)) for n in ("drafts", "accepted_tokens", "draft_tokens")
     )
-    return Tally(steps, accepted, drafted, _by_label(samples, name("accepted_tokens_per_pos"), "position"))
+    return DraftCounts(
+        steps, accepted, drafted, _by_label(samples, name("accepted_tokens_per_pos"), "position")
+    )
 
 
-def _sglang_request(chunk: Mapping[str, Any]) -> Tally | None:
+def _sglang_request(chunk: Mapping[str, Any]) -> DraftCounts | None:
     found = (chunk.get("sglext") or {}).get("spec_tokens_details")
     keys = (
         "spec_correct_drafts_histogram",
@@ -67,7 +71,7 @@ def _sglang_request(chunk: Mapping[str, Any]) -> Tally | None:
     return _from_histogram(*(found[key] for key in keys)) if found else None
 
 
-def _sglang_server(samples: Samples) -> Tally | None:
+def _sglang_server(samples: Samples) -> DraftCounts | None:
     """Its acceptance gauges cover the latest steps only. But each request's first token comes from its
     prefill, each step gives one token of its own, and all other tokens were drafts."""
     steps, tokens, requests = (
@@ -75,15 +79,15 @@ def _sglang_server(samples: Samples) -> Tally | None:
         for name in ("spec_verify_calls", "generation_tokens", "num_requests")
     )
     length = max((sample.value for sample in samples.get("sglang:spec_num_steps", ())), default=0)
-    return Tally(steps, tokens - requests - steps, steps * round(length)) if steps else None
+    return DraftCounts(steps, tokens - requests - steps, steps * round(length)) if steps else None
 
 
-def _trtllm_server(samples: Samples) -> Tally | None:
+def _trtllm_server(samples: Samples) -> DraftCounts | None:
     drafted, accepted = (
         _by_label(samples, f"trtllm_spec_decode_{name}_tokens_total", "token_position")
         for name in ("drafted", "accepted")
     )
-    return Tally(drafted[0], sum(accepted), sum(drafted), accepted) if drafted else None
+    return DraftCounts(drafted[0], sum(accepted), sum(drafted), accepted) if drafted else None
 
 
 DIALECTS = {

@@ -14,7 +14,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from servetune.tuner.backends.servers.dialects import Dialect
-from servetune.tuner.trials.trial import Tally
+from servetune.tuner.trials.measurement import DraftCounts
 
 KEY_VARIABLE = "SERVETUNE_API_KEY"
 _SHORT_CALL = aiohttp.ClientTimeout(total=30)
@@ -36,7 +36,7 @@ class Reply:
     first_token_at: float | None = None
     last_token_at: float = 0.0
     finish_reason: str | None = None
-    tally: Tally | None = None
+    tally: DraftCounts | None = None
     failure: str | None = None
 
 
@@ -67,12 +67,15 @@ class Endpoint:
         return [model for model in listed or () if isinstance(model, dict) and "id" in model]
 
     async def version(self) -> str | None:
-        _, body = await self.get(path) if (path := self.dialect.version_path) else (0, None)
+        if not self.dialect.version_path:
+            return None
+        _, body = await self.get(self.dialect.version_path)
         return str(body["version"]) if isinstance(body, dict) and "version" in body else None
 
-    async def counters(self) -> Tally | None:
+    async def counters(self) -> DraftCounts | None:
         """None if they cannot be read, or count no drafts."""
-        if not (path := self.dialect.metrics_path):
+        path = self.dialect.metrics_path
+        if not path:
             return None
         samples = defaultdict(list)
         try:
@@ -113,7 +116,8 @@ class Endpoint:
         """Says whether the chunk brought tokens. It may bring any number, so chunks are never counted."""
         if chunk.get("error") or chunk.get("object") == "error":
             raise ServerFault(f"the stream reported {chunk.get('error') or chunk.get('message')}")
-        if (tokens := (chunk.get("usage") or {}).get("completion_tokens")) is not None:
+        tokens = (chunk.get("usage") or {}).get("completion_tokens")
+        if tokens is not None:
             reply.tokens = int(tokens)
         reply.tally = self.dialect.of_request(chunk) or reply.tally
         choice = (chunk.get("choices") or [{}])[0]
@@ -153,7 +157,8 @@ def _reason(error: Exception) -> str:
 async def connected(url: str, dialect: Dialect, metrics_url: str | None = None) -> AsyncIterator[Endpoint]:
     # uvicorn drops a connection after 5 idle seconds, which would fail a request sent just then.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
+    key = os.environ.get(KEY_VARIABLE)
+    headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE
     ) as session:

@@ -24,6 +24,8 @@ from servetune.tuner.exports.engines import (
     file_name,
     write_settings,
 )
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.keeper import Keeper
 from servetune.tuner.processes.worker import Worker
 
 _LOG_TAIL_BYTES = 1 << 16
@@ -39,6 +41,8 @@ def version_to_start(config: Config) -> Version:
 
 
 def check_startable(config: Config) -> None:
+    if config.backend.url:
+        return
     exporter = EXPORTERS[config.backend.name]
     if config.arm.name != "aggregated":
         raise BadInput(
@@ -64,7 +68,8 @@ class Started:
 
     def ending(self) -> str | None:
         """How it ended, if it has."""
-        if (status := self.keeper.call("status")) is None:
+        status = self.keeper.call(call_of(Keeper.status))
+        if status is None:
             return None
         with self.log.open("rb") as file:
             file.seek(max(self.log.stat().st_size - _LOG_TAIL_BYTES, 0))
@@ -83,21 +88,20 @@ def started(deployment: Deployment) -> Iterator[Started]:
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     (program,) = export_for(exporter, replace(deployment, port=port), version_to_start(config)).programs
-    folder = next(path for n in count() if not (path := config.out / "servers" / str(n)).exists())
+    folders = (config.out / "servers" / str(number) for number in count())
+    folder = next(path for path in folders if not path.exists())
     folder.mkdir(parents=True)
     file = write_settings(folder / file_name(exporter, program), program.settings)
     start, flags = (shlex.split(words or "") for words in (config.backend.command, config.backend.flags))
     command = [
         *(map(os.path.expanduser, start) if start else program.start),
         *arguments_of(program, str(file)),
-        *exporter.random_weights * config.model.random_weights,
+        *(exporter.random_weights if config.model.random_weights else ()),
         *flags,
     ]
     # A measurement sends no usage report.
     environment = {"DO_NOT_TRACK": "1", **program.environment, **os.environ}
-    with closing(
-        Worker(config.kernel_cache, "servetune.tuner.processes.keeper", "server's keeper")
-    ) as keeper:
-        keeper.call("start", command, environment, folder / "server.log")
+    with closing(Worker(config.kernel_cache, Keeper.__module__, "server's keeper")) as keeper:
+        keeper.call(call_of(Keeper.start, command, environment, folder / "server.log"))
         yield Started(f"http://{HOST}:{port}", folder / "server.log", keeper)
-        keeper.call("stop")  # closing then kills whatever is left of the group
+        keeper.call(call_of(Keeper.stop))  # closing then kills whatever is left of the group

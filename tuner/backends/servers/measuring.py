@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from servetune.tuner.backends.base import Progress
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.counting import (
     count_in_blocks,
@@ -16,8 +15,10 @@ from servetune.tuner.backends.servers.counting import (
     with_tallies,
 )
 from servetune.tuner.backends.servers.endpoint import ServerFault
+from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.workloads import Conversation, arrival_times, warm_up_of
-from servetune.tuner.trials.trial import Environment, Measurement, RequestRecord, Tally
+from servetune.tuner.trials.measurement import DraftCounts, Environment, Measurement, RequestRecord
+from servetune.tuner.trials.trial import Progress
 
 _BUSY_CLIENT = 0.9  # of one core
 
@@ -47,25 +48,38 @@ async def measure_server(
         notes.append(f"{failures.total()} of {len(records)} requests failed, most often since {reason}.")
     if any(record.tally for record in records):
         # A request of one token has no round, and some engines then send no counts.
-        records = [r if r.tally or r.failure else replace(r, tally=Tally(0, 0, 0)) for r in records]
+        records = [r if r.tally or r.failure else replace(r, tally=DraftCounts(0, 0, 0)) for r in records]
     else:
         records = await _counted(clients, conversations, records, before, notes)
+    length = _draft_length_shown(records, config) if config.backend.url else config.draft.tokens
+    return Measurement(
+        length,
+        tuple(records),
+        None,
+        None,
+        None,
+        environment,
+        {},
+        config.processes,
+        config.goodput,
+        tuple(notes),
+    )
+
+
+def _draft_length_shown(records: Sequence[RequestRecord], config: Config) -> int:
+    """A request near its end may get fewer drafts, so the mean is rounded."""
     tallies = [record.tally for record in records if record.tally]
     rounds = sum(tally.rounds for tally in tallies)
-    # A request near its end may get fewer drafts.
-    found = round(sum(tally.drafted for tally in tallies) / rounds) if rounds else 0
-    length = (found or config.draft.length * bool(rounds)) if config.backend.url else config.draft.tokens
-    gpus = config.parallel.tp + config.context.tp * (config.arm.name == "disaggregated")
-    return Measurement(
-        length, tuple(records), None, None, None, environment, {}, gpus, config.goodput, tuple(notes)
-    )
+    if not rounds:
+        return 0
+    return round(sum(tally.drafted for tally in tallies) / rounds) or config.draft.length
 
 
 async def _counted(
     clients: Clients,
     conversations: Sequence[Conversation],
     records: list[RequestRecord],
-    before: Tally | None,
+    before: DraftCounts | None,
     notes: list[str],
 ) -> list[RequestRecord]:
     config, after = clients.config, await settled_counters(clients.endpoint)
@@ -73,14 +87,16 @@ async def _counted(
         if config.draft.tokens:
             notes.append("The server's counters show no drafts, so acceptance is not measured.")
         return records
-    if (blocks := min(config.backend.blocks, len(conversations))) > 1:
+    blocks = min(config.backend.blocks, len(conversations))
+    if blocks > 1:
         tallies = await count_in_blocks(clients, conversations, blocks)
         notes.append(
             "The server counts no drafts by request, so acceptance is from a second, untimed pass "
             f"in {blocks} blocks."
         )
     else:
-        tallies = {0: whole} if (whole := difference(before, after, records)) else {}
+        whole = difference(before, after, records)
+        tallies = {0: whole} if whole else {}
     if lost := blocks - len(tallies):
         notes.append(
             f"Acceptance leaves out {lost} of {blocks} blocks: the server's counters were reset, counted "

@@ -5,19 +5,19 @@ a kill leaves none of them running.
 """
 
 import warnings
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from servetune.tuner.trials.trial import Failure
+from servetune.tuner.stores.optuna_storage import OptunaStorage
+from servetune.tuner.trials.failure import Failure
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 Direction = Literal["minimize", "maximize"]
 
-optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 # TPE's time grows with its trials. Past this many, it sees the best and an even sample of the rest.
 _MOST_SEEN = 300
@@ -31,17 +31,10 @@ class Space(Protocol[Candidate]):
 
     def point(self, candidate: Candidate, /) -> dict[str, Any]: ...
 
+    def identity(self, candidate: Candidate, /) -> str: ...
+
     def nearest(self, point: Mapping[str, Any], tried: Collection[Candidate], /) -> Candidate | None:
         """None once every candidate has been tried."""
-
-
-class StudyStore:
-    def __init__(self, url: str, engine_options: dict[str, Any] | None = None) -> None:
-        self.storage = optuna.storages.RDBStorage(url, engine_kwargs=dict(engine_options or {}))
-
-    def close(self) -> None:
-        self.storage.remove_session()
-        self.storage.engine.dispose()
 
 
 class Study(Generic[Candidate]):
@@ -59,15 +52,24 @@ class Study(Generic[Candidate]):
         self._sampling: optuna.Study | None = None
         self._sampling_until = 0
         self._stored: optuna.Study | None = None
-        self._already_stored: set[str] = set()
+        self._is_stored: Callable[[Candidate], bool] = lambda _: False
         self.tried: set[Candidate] = set()
 
-    def keep_in(self, store: StudyStore, name: str) -> None:
+    def keep_in(self, store: OptunaStorage, name: str, format_1_text: Callable[[Candidate], str]) -> None:
+        """The trials that format 1 stored have no identity, and are known by their text."""
         self._stored = optuna.create_study(
             storage=store.storage, study_name=name, directions=self._directions, load_if_exists=True
         )
-        trials = self._stored.get_trials(deepcopy=False)
-        self._already_stored = {trial.user_attrs["measured"] for trial in trials}
+        attributes = [trial.user_attrs for trial in self._stored.get_trials(deepcopy=False)]
+        identities = {found["identity"] for found in attributes if "identity" in found}
+        texts = {found["measured"] for found in attributes if "identity" not in found}
+
+        def is_stored(candidate: Candidate) -> bool:
+            return self._space.identity(candidate) in identities or bool(
+                texts and format_1_text(candidate) in texts
+            )
+
+        self._is_stored = is_stored
 
     def ask(self, preferred: Iterable[Candidate | None] = ()) -> Candidate | None:
         """The first of `preferred` that is new, or else the sampler's choice. None if none is left."""
@@ -82,6 +84,7 @@ class Study(Generic[Candidate]):
         """It also takes what was measured before a resume. `violation` is above 0 for a broken limit."""
         self.tried.add(candidate)
         failure, values = (outcome, None) if isinstance(outcome, Failure) else (None, list(outcome))
+        attributes = {"measured": str(candidate), "identity": self._space.identity(candidate)}
 
         def trial(state: TrialState) -> FrozenTrial:
             return optuna.trial.create_trial(
@@ -89,7 +92,7 @@ class Study(Generic[Candidate]):
                 values=values,
                 params=self._space.point(candidate),
                 distributions=self._distributions,
-                user_attrs={"measured": str(candidate)} | ({"failure": failure.reason} if failure else {}),
+                user_attrs=attributes | ({"failure": failure.reason} if failure else {}),
                 constraints={"gates": 1 if failure else violation},
             )
 
@@ -97,7 +100,7 @@ class Study(Generic[Candidate]):
         self._ended.append(trial(TrialState.PRUNED if failure else TrialState.COMPLETE))
         if self._sampling:
             self._sampling.add_trial(self._ended[-1])
-        if self._stored and str(candidate) not in self._already_stored:
+        if self._stored and not self._is_stored(candidate):
             self._stored.add_trial(
                 trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
             )

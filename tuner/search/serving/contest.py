@@ -1,28 +1,24 @@
 """The decision. A search's winner is partly its luckiest, so only fresh runs count here."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-from servetune.tuner.analysis.gain import Gain, paired_gain
-from servetune.tuner.trials.trial import Failure, RunFailed
+from servetune.tuner.analysis.gain import paired_gain
+from servetune.tuner.trials.failure import Failure, RunFailed
+from servetune.tuner.trials.findings import Gain
+from servetune.tuner.trials.results.tuning import Verdict
 
 Side = TypeVar("Side")
 Run = TypeVar("Run")
-Verdict = Literal["improved", "keep_default", "infeasible"]
 
 _RUNOFF_ROUNDS = 2
 _MOST_CHALLENGERS = 3
 
 
-def turns(sides: int, rounds: int) -> Iterator[tuple[int, int]]:
-    """The round and side of each run. Every other round goes backwards, so that drift favours none."""
-    return ((lap, side) for lap in range(rounds) for side in sorted(range(sides), reverse=lap % 2 == 1))
-
-
 @dataclass(frozen=True)
-class Duel(Generic[Side, Run]):
+class HeadToHead(Generic[Side, Run]):
     challenger: Side
     default_runs: Sequence[Run]
     challenger_runs: Sequence[Run]
@@ -37,7 +33,7 @@ class Contest(Generic[Side, Run]):
     finalists: int
     repeats: int
 
-    def decide(self, default: Side, ranked: Sequence[Side]) -> tuple[Verdict, Duel[Side, Run] | None]:
+    def decide(self, default: Side, ranked: Sequence[Side]) -> tuple[Verdict, HeadToHead[Side, Run] | None]:
         """A default that keeps the limits meets one challenger only: each further test could pass by luck."""
         duel, default_passes = None, self.passes(default, ())
         for challenger in self._after_runoff(ranked)[:_MOST_CHALLENGERS]:
@@ -48,7 +44,7 @@ class Contest(Generic[Side, Run]):
             if isinstance(after, Failure):
                 continue
             gain = paired_gain(list(map(self.score, before)), list(map(self.score, after)))
-            duel = Duel(challenger, before, after, gain)
+            duel = HeadToHead(challenger, before, after, gain)
             # Limits come before speed: a default that breaks them loses to any trial that keeps them.
             if self.passes(challenger, after) and (gain.is_real or not default_passes):
                 return "improved", duel

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from servetune.tuner.trials.trial import SizeCost
+from servetune.tuner.trials.timings import SizeCost
 
 Costs = Mapping[int, SizeCost]
 

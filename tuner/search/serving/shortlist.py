@@ -2,28 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from servetune.tuner.backends.pool import Pool
+from servetune.tuner.backends.base import BackendRequest
+from servetune.tuner.backends.table import BACKENDS
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.search.serving.standings import Scored
 
 
 @contextmanager
-def moved_to_its_engine(job: Job) -> Iterator[None]:
-    from servetune.tuner.backends.servers.backend import ExternalBackend
-
-    job.backend.stop()  # the engine needs its memory
-    engine = ExternalBackend(job.config, job.config.device)
-    try:
-        for note in engine.load(job.config).notes:
-            job.note(note)
-        job.pool = Pool([engine])
+def moved_to_its_engine(job: Job[Any]) -> Iterator[None]:
+    job.backend.close()  # the engine needs its memory
+    with BACKENDS[job.config.backend.name].open(BackendRequest(job.config, job.config.device)) as pool:
+        job.pool = pool
+        job.note(*job.backend.load_once(job.config).notes)
         yield
-    finally:
-        engine.stop()
 
 
-def distinct_there(job: Job, default: Scored, ranked: Sequence[Scored], count: int) -> list[Scored]:
+def distinct_there(job: Job[Any], default: Scored, ranked: Sequence[Scored], count: int) -> list[Scored]:
     """The best `count` that differ in a setting which the engine has."""
     kept: list[Scored] = []
     for scored in ranked:

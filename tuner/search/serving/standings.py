@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from servetune.tuner.analysis.gates import Gate, fixed_gates, is_fixed
-from servetune.tuner.analysis.metrics import Metrics, derive, duration_s
+from servetune.tuner.analysis.gates import fixed_gates, is_fixed
+from servetune.tuner.analysis.metrics import derive, duration_s
 from servetune.tuner.analysis.objectives import values_of
-from servetune.tuner.config.schema import SearchConfig
+from servetune.tuner.config.sections.search import SearchConfig
 from servetune.tuner.jobs.judge import Judged
-from servetune.tuner.search.serving.space import Knobs
-from servetune.tuner.trials.trial import Measurement, Trial
+from servetune.tuner.trials.findings import Gate, Metrics
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.settings import Settings
+from servetune.tuner.trials.trial import Trial
 
 
 @dataclass(frozen=True, eq=False)
 class Scored:
     name: str
-    knobs: Knobs
+    settings: Settings
     trial: Trial
     metrics: Metrics
     seconds: float
@@ -23,23 +25,23 @@ class Scored:
 
 
 class Standings:
-    def __init__(self, search: SearchConfig, default: Judged) -> None:
+    def __init__(self, search: SearchConfig, settings: Settings, default: Judged) -> None:
         self._search = search
         self._broken: set[int] = set()
         self._proven: set[int] = set()
         self._unproven: set[int] = set()
         self.scored: list[Scored] = []
-        self.default = self.add("default", default)
+        self.default = self.add("default", settings, default)
 
-    def add(self, name: str, judged: Judged) -> Scored:
+    def add(self, name: str, settings: Settings, judged: Judged) -> Scored:
         self._broken |= judged.broken_sizes
         self._proven |= judged.proven_sizes
         self._unproven |= judged.unproven_sizes
-        knobs, run, gates = Knobs.of(judged.trial.config), judged.measurement, list(judged.gates)
+        run, gates = judged.measurement, list(judged.gates)
         if banned := self._search.banned_sizes:
-            used = len(set(banned) & set(knobs.batch_sizes))
+            used = len(set(banned) & set(settings.batch_sizes))
             gates.append(Gate("max_banned_sizes", not used, used, 0))
-        self.scored.append(Scored(name, knobs, judged.trial, derive(run), duration_s(run), gates))
+        self.scored.append(Scored(name, settings, judged.trial, derive(run), duration_s(run), gates))
         return self.scored[-1]
 
     def on_fresh_runs(
@@ -58,7 +60,9 @@ class Standings:
         return self._broken and self._broken | self._unproven - self._proven
 
     def feasible(self, scored: Scored) -> bool:
-        return all(g.passed for g in scored.gates) and self.suspect_sizes.isdisjoint(scored.knobs.batch_sizes)
+        return all(g.passed for g in scored.gates) and self.suspect_sizes.isdisjoint(
+            scored.settings.batch_sizes
+        )
 
     def violation(self, scored: Scored) -> float:
         return 0.0 if self.feasible(scored) else sum(gate.miss for gate in scored.gates) or 1.0
@@ -68,15 +72,14 @@ class Standings:
 
     def in_the_space(self, scored: Scored) -> bool:
         """The configured list competes at any length. The engines' lists do so only within the limits."""
-        knobs, given = scored.knobs, self.default.knobs
-        return (knobs.batch_sizes, knobs.padding) == (given.batch_sizes, given.padding) or (
-            len(knobs.batch_sizes) <= self._search.max_graphs and knobs.padding in self._search.paddings
+        settings, given = scored.settings, self.default.settings
+        return (settings.batch_sizes, settings.padding) == (given.batch_sizes, given.padding) or (
+            len(settings.batch_sizes) <= self._search.max_graphs and settings.padding in self._search.paddings
         )
 
     def comparable(self) -> list[Scored]:
-        """Those that may become the best config, which is for the configured number of clients."""
-        clients = self.default.knobs.concurrency
-        return [s for s in self.scored if s.knobs.concurrency == clients and self.in_the_space(s)]
+        """Those that may become the best config, which is for the configured load."""
+        return [s for s in self.scored if s.settings.keeps_the_load and self.in_the_space(s)]
 
     def leader(self) -> Scored:
         """The best that is feasible, or else the closest to it."""

@@ -2,20 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from servetune.kernels.gemm.tiles import Shape
+from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.backends.builtin import BuiltinBackend
-from servetune.tuner.jobs.job import Job, succeeded
+from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.start import CPU_LABEL
-from servetune.tuner.search.serving.space import Traffic
-from servetune.tuner.search.serving.trials import measure_size_costs
+from servetune.tuner.search.serving.batch_model import BatchModel
+from servetune.tuner.search.serving.size_costs import measure_size_costs
 from servetune.tuner.search.tiles.space import shapes_to_tune
 from servetune.tuner.search.tiles.trials import as_tiles, copy_bandwidth, search_tiles
-from servetune.tuner.stores.timings import TunedShape
-from servetune.tuner.trials.trial import Measurement
+from servetune.tuner.stores.steps import StudyStep
+from servetune.tuner.trials.failure import succeeded
+from servetune.tuner.trials.timings import TunedShape
 
 
 @dataclass(frozen=True)
@@ -29,54 +30,43 @@ class TilePlan:
         return [found for found in self.tuned if found.shape.bucket().m not in self.slower_rows]
 
 
-def plan_tiles(job: Job[BuiltinBackend], traffic: Traffic, baseline: Measurement) -> TilePlan:
+def plan_tiles(job: Job[BuiltinBackend], batches: BatchModel) -> TilePlan:
     gpu, config = job.environment.gpu, job.config
-    if config.backend.is_external:
+    if not job.given.capabilities.runs_our_runtime:
         return TilePlan()  # the engine runs its own kernels
     if gpu is None:
         job.note(f"No GPU: skipping GEMM tiles, and searching the rest on the CPU. {CPU_LABEL}")
         return TilePlan()
-    obstacles = {
+    reasons = {
         "the model has no quantised layer (use model.quantization=mxfp8)": not job.loaded.gemms,
         "gemm.backend is native": config.gemm.backend == "native",
         "search.tile_trials is 0": not config.search.tile_trials,
-        "this workload has no decode step": not traffic.histogram,
+        "this workload has no decode step": not batches.histogram,
     }
-    if obstacle := next((text for text, holds in obstacles.items() if holds), job.loaded.triton_obstacle):
-        job.note(f"Skipping GEMM tiles: {obstacle}.")
+    reason = next((text for text, holds in reasons.items() if holds), job.loaded.why_no_triton)
+    if reason:
+        job.note(f"Skipping GEMM tiles: {reason}.")
         return TilePlan()
 
     def search(keep: Callable[[TilePlan], None]) -> TilePlan:
-        steps, rows = _steps_by_size_and_length(traffic, baseline), Counter[int]()
+        steps, rows = batches.steps_by_size_and_length(), Counter[int]()
         for (size, length), count in steps.items():
             rows[size * (1 + length)] += count
         tuned = search_tiles(job, shapes_to_tune(job.loaded.gemms, rows), gpu, budget_share=0.5)
-        slower = _slower_in_a_step(job, traffic, tuned, steps)
-        keep(plan := TilePlan(tuple(tuned), slower, copy_bandwidth(job)))
+        slower = _slower_in_a_step(job, tuned, steps)
+        plan = TilePlan(tuple(tuned), slower, copy_bandwidth(job))
+        keep(plan)
         return plan
 
-    plan = succeeded(job.once("tiles", TypeAdapter(TilePlan), search), "The tile search")
+    plan = succeeded(job.once(StudyStep("tiles"), TypeAdapter(TilePlan), search), "The tile search")
     if plan.slower_rows:
         rows = ", ".join(map(str, plan.slower_rows))
         job.note(f"At M = {rows} the given tiles stay: the search's winners did not speed up a whole step.")
     return plan
 
 
-def _steps_by_size_and_length(traffic: Traffic, baseline: Measurement) -> Counter[tuple[int, int]]:
-    """A list may hold any size in reach, and the default one may pad past it: those have 0 steps."""
-    steps: Counter[tuple[int, int]] = Counter()
-    for knobs in traffic.variants():
-        histogram = traffic.histogram_for(knobs)
-        for size in {
-            *range(1, traffic.reach(knobs) + 1),
-            *(baseline.steps.replays_by_size if baseline.steps else ()),
-        }:
-            steps[size, knobs.draft_length] += histogram.get(size, 0)
-    return steps
-
-
 def _slower_in_a_step(
-    job: Job[BuiltinBackend], traffic: Traffic, tuned: Sequence[TunedShape], steps: Counter[tuple[int, int]]
+    job: Job[BuiltinBackend], tuned: Sequence[TunedShape], steps: Counter[tuple[int, int]]
 ) -> tuple[int, ...]:
     """A tile is timed after launches of its own kind, but serves after others, which it may overlap less."""
 
@@ -84,7 +74,9 @@ def _slower_in_a_step(
         return Shape(size * (1 + length), 1, 1).bucket().m
 
     changed = {
-        found.shape.bucket().m for found in tuned if (found.shape.bucket(), found.tile) not in job.given.tiles
+        found.shape.bucket().m
+        for found in tuned
+        if (found.shape.bucket(), found.tile) not in job.given_tiles.tiles
     }
     commonest = {bucket(*step): step for step in sorted(steps, key=steps.__getitem__)}
     sizes_by_length = defaultdict(list)
@@ -92,10 +84,9 @@ def _slower_in_a_step(
         sizes_by_length[length].append(size)
     slower = []
     for length, sizes in sizes_by_length.items():
-        knobs = replace(traffic.default, batch_sizes=tuple(sizes), draft_length=length)
         before, after = (
-            measure_size_costs(job, knobs, tiles)
-            for tiles in (job.given.tiles, as_tiles(tuned, job.given.tiles))
+            measure_size_costs(job, sizes, length, tiles)
+            for tiles in (job.given_tiles.tiles, as_tiles(tuned, job.given_tiles.tiles))
         )
         slower += [bucket(size, length) for size in sizes if after[size].step_ms > before[size].step_ms]
     return tuple(sorted(slower))

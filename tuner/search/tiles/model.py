@@ -7,7 +7,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from servetune.kernels.gemm.rules import shared_bytes
-from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
 
 # Chosen on the `design` pairs of tests/data/h100_tiles.json.xz. Times are logarithms throughout.
 _LENGTH_SCALE = 2.0
@@ -54,8 +56,8 @@ def _features(tile: Tile, shape: Shape, gpu: Gpu) -> list[float]:
     programs = tile.blocks(shape)[0] * tile.programs(shape, gpu)
     return [
         tile.design in ("stream", "widen"),
-        2 * (tile.design not in HOPPER_DESIGNS),
-        2 * (tile.design in FP8_DESIGNS),
+        0 if tile.design in HOPPER_DESIGNS else 2,
+        2 if tile.design in FP8_DESIGNS else 0,
         *map(math.log2, (tile.block_m, tile.block_n, tile.warps / tile.block_n, programs)),
         *(math.log2(count) / 2 for count in (tile.unroll, tile.split_k, tile.stages)),
         2 * shared_bytes(tile, shape) / gpu.shared_bytes,
@@ -73,5 +75,6 @@ def _guess(tile: Tile, shape: Shape, gpu: Gpu) -> float:
     waves = math.ceil(programs / gpu.multiprocessors)
     busy = programs / (waves * gpu.multiprocessors)
     # Only one of the Hopper kernel's programs fits on a multiprocessor.
-    by_design = 0.15 * math.log(waves) + 0.05 * (waves > 1) if tile.design in HOPPER_DESIGNS else 0.15
+    for_waves = 0.15 * math.log(waves) + 0.05 if waves > 1 else 0.0
+    by_design = for_waves if tile.design in HOPPER_DESIGNS else 0.15
     return 0.25 * math.log(row_blocks / min(busy / 0.7, 1)) + 0.015 * math.log2(tile.split_k) + by_design

@@ -7,9 +7,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from servetune.kernels.gemm.tiles import Shape, Tile
+from servetune.kernels.gemm.tiles import Tile
+from servetune.kernels.shapes.gemm import Shape
+from servetune.tuner.base.identity import identity
 
 FEWEST_TRIALS = 4
+_FAR = 100  # a distance that no difference in sizes reaches
 
 
 def shapes_to_tune(gemms: Iterable[tuple[Shape, int]], steps_by_rows: Mapping[int, int]) -> dict[Shape, int]:
@@ -46,7 +49,7 @@ def share_out(
 def shape_distance(one: Shape, other: Shape) -> float:
     sizes = (one.bucket().m, other.bucket().m), (one.n, other.n), (one.k, other.k)
     unlike = (one.weights, one.experts) != (other.weights, other.experts)
-    return 100 * unlike + sum(abs(math.log2(a / b)) for a, b in sizes)
+    return (_FAR if unlike else 0) + sum(abs(math.log2(a / b)) for a, b in sizes)
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,15 @@ class TileSpace:
     def point(self, tile: Tile) -> dict[str, Any]:
         return asdict(tile)
 
+    def identity(self, tile: Tile) -> str:
+        return identity(tile)
+
     def nearest(self, point: Mapping[str, Any], tried: Collection[Tile]) -> Tile | None:
         """The untried legal tile that is closest to `point`, so that no trial goes to an illegal one."""
 
         def distance(tile: Tile) -> float:
             ratios = (getattr(tile, name) / value for name, value in point.items() if name != "design")
-            return 100 * (tile.design != point["design"]) + sum(abs(math.log2(ratio)) for ratio in ratios)
+            for_design = 0 if tile.design == point["design"] else _FAR
+            return for_design + sum(abs(math.log2(ratio)) for ratio in ratios)
 
         return min((tile for tile in self.legal if tile not in tried), key=distance, default=None)

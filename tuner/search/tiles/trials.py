@@ -1,83 +1,33 @@
 """One study for each GEMM shape. They advance together, so that a round's tiles compile in parallel."""
 
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from itertools import islice
+from dataclasses import asdict, astuple, replace
+from functools import partial
 
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tiles import Gpu, Shape, Tile
+from servetune.kernels.gemm.tiles import Tile, Tiles
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.base.console import progress_bar, say
+from servetune.tuner.base.identity import identity
 from servetune.tuner.jobs.job import Job
-from servetune.tuner.search.sampling.study import Study
-from servetune.tuner.search.tiles.model import TileModel
-from servetune.tuner.search.tiles.space import FEWEST_TRIALS, TileSpace, shape_distance, share_out
-from servetune.tuner.stores.timings import TunedShape
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.services import TileService
+from servetune.tuner.search.tiles.space import FEWEST_TRIALS, shape_distance, share_out
+from servetune.tuner.search.tiles.study import TileStudy
+from servetune.tuner.stores import format_1
 from servetune.tuner.tracking.runs import TrackedRun
-from servetune.tuner.traffic.workloads import digest
-from servetune.tuner.trials.trial import Failure, Tiles
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.timings import TunedShape
 
 TILES_PER_ROUND = 4
 _NEIGHBOURS = 2
-_FINALISTS = 3
-_FINAL_ROUNDS = 3
-# Timing one tile twice differs by about this much, so a smaller gain keeps the default.
-_NOISE = 0.01
-
-Timer = Callable[[Tile], float | Failure]
 
 
 def as_tiles(tuned: Sequence[TunedShape], given: Tiles) -> Tiles:
     return tuple(sorted((dict(given) | {found.shape.bucket(): found.tile for found in tuned}).items()))
-
-
-class TileStudy:
-    """Chooses among one shape's tiles, of which the first is the default."""
-
-    def __init__(self, shape: Shape, gpu: Gpu, tiles: Sequence[Tile], sampler: str, seed: int) -> None:
-        self.shape, self.tiles = shape, tiles
-        self.study: Study[Tile] = Study(TileSpace(tiles), ["minimize"], sampler, seed)
-        self.times: dict[Tile, float] = {}
-        self._model = TileModel(shape, gpu, tiles, seed) if sampler == "model" else None
-
-    def ask(self, count: int, hints: Sequence[Tile] = ()) -> list[Tile]:
-        def preferred() -> Iterator[Tile | None]:
-            yield from (self.tiles[0], *hints)
-            if self._model:
-                yield self._model.propose(self.times, self.study.tried)
-
-        return list(islice(iter(lambda: self.study.ask(preferred()), None), max(count, 0)))
-
-    def tell(self, tile: Tile, outcome: float | Failure) -> None:
-        self.study.tell(tile, outcome if isinstance(outcome, Failure) else [outcome])
-        if not isinstance(outcome, Failure):
-            self.times[tile] = outcome
-
-    def ranked(self) -> list[Tile]:
-        return sorted(self.times, key=self.times.__getitem__)
-
-    def fastest(self, time: Timer) -> TunedShape | None:
-        """Times the leaders afresh, in turns with the default: the best of many noisy times flatters.
-
-        None if the default fails.
-        """
-        default = self.tiles[0]
-        finalists = list(dict.fromkeys([default, *self.ranked()[:_FINALISTS]]))
-        passed: dict[Tile, list[float]] = {tile: [] for tile in finalists}
-        for tile in finalists * _FINAL_ROUNDS:
-            if tile not in passed:
-                continue
-            if isinstance(outcome := time(tile), Failure):
-                del passed[tile]
-            else:
-                passed[tile].append(outcome)
-        times = {tile: statistics.median(timed) for tile, timed in passed.items()}
-        if default not in times:
-            return None
-        best = min(times, key=lambda tile: times[tile] * (1 if tile == default else 1 + _NOISE))
-        return TunedShape(self.shape, best, times[best], times[default], len(self.times))
 
 
 def search_tiles(
@@ -85,7 +35,7 @@ def search_tiles(
 ) -> list[TunedShape]:
     """Stops asking once `budget_share` of search.timeout_s has passed."""
     mean_trials, timings = job.config.search.tile_trials, job.timings(job.config)
-    winners = timings.starting_points() | dict(job.given.tiles)
+    winners = timings.starting_points() | dict(job.given_tiles.tiles)
     with ExitStack() as runs, progress_bar(f"Tiles for {len(launches)} shapes") as progress:
         searches = {
             shape: _ShapeSearch(
@@ -97,7 +47,8 @@ def search_tiles(
             say(f"{known} tile timings are known from earlier runs.")
 
         def run_round(budgets: Mapping[Shape, int]) -> bool:
-            asked = [(s, tiles) for s in searches.values() if (tiles := s.ask(budgets[s.shape], winners))]
+            rounds = [(search, search.ask(budgets[search.shape], winners)) for search in searches.values()]
+            asked = [(search, tiles) for search, tiles in rounds if tiles]
             workers = min(len(job.pool.backends), len(asked))
             job.pool.share(_time_all, (asked[start::workers] for start in range(workers)))
             progress(sum(len(s.tiles.study.tried) for s in searches.values()) / (mean_trials * len(searches)))
@@ -109,11 +60,14 @@ def search_tiles(
         budgets = share_out(mean_trials, time_spent, {s: len(searches[s].tiles.tiles) for s in searches})
         while job.budget_spent() < budget_share and run_round(budgets):
             winners |= {shape: best for shape, s in searches.items() for best in s.tiles.ranked()[:1]}
-        return [found for search in searches.values() if (found := job.pool.on_one(search.conclude))]
+        concluded = [job.pool.on_one(search.conclude) for search in searches.values()]
+        return [found for found in concluded if found]
 
 
 def _time_all(backend: BuiltinBackend, asked: Sequence[tuple["_ShapeSearch", Sequence[Tile]]]) -> None:
-    backend.compile_tiles(tuple((search.shape, tile) for search, tiles in asked for tile in tiles))
+    all_tiles = tuple((search.shape, tile) for search, tiles in asked for tile in tiles)
+    # If one tile brings the compiler down, it does so again when it is timed, and fails alone.
+    backend.attempt(call_of(TileService.compile, all_tiles))
     for search, tiles in asked:
         for tile in tiles:
             search.run_trial(backend, tile)
@@ -126,13 +80,12 @@ class _ShapeSearch:
         self._job, self.shape, self._tracked = job, shape, tracked
         search, self._timings = job.config.search, job.timings(job.config)
         default, *others = legal_tiles(shape, job.config.gemm.activations, gpu)
-        self._given = [tile for bucket, tile in job.given.tiles if bucket == shape.bucket()]
+        self._given = [tile for bucket, tile in job.given_tiles.tiles if bucket == shape.bucket()]
         offered = (tile for tile in others if not search.tile_designs or tile.design in search.tile_designs)
         tiles = list(dict.fromkeys([default, *self._given, *offered]))
         seed = hash((job.config.seed, (shape.m, shape.n, shape.k))) % 2**32
         self.tiles = TileStudy(shape, gpu, tiles, search.tile_sampler, seed)
-        space = digest([self._timings.here.model_dump(), sorted(map(str, tiles))])
-        self.tiles.study.keep_in(job.database.studies, f"tiles {shape} {space}")
+        self.tiles.study.keep_in(job.database.optuna, self._optuna_name(), format_1.tile_text)
         self._ended = {tile: outcome for tile, outcome in self._timings.of(shape).items() if tile in tiles}
         for tile, outcome in self._ended.items():
             self.tiles.tell(tile, outcome)
@@ -159,7 +112,7 @@ class _ShapeSearch:
         if tile in self._ended:  # by a backend that was lost later in this round
             return
         child = self._tracked.child(str(tile), "tile")
-        self._ended[tile] = outcome = backend.time_tile(self.shape, tile, self._job.config.gemm.activations)
+        self._ended[tile] = outcome = self._time(backend, tile)
         child.log(self._job.config.of_a_trial() | {"shape": asdict(self.shape), "tile": asdict(tile)})
         if isinstance(outcome, Failure):
             child.fail(outcome.reason)
@@ -171,9 +124,9 @@ class _ShapeSearch:
         self.tiles.tell(tile, outcome)
 
     def conclude(self, backend: BuiltinBackend) -> TunedShape | None:
-        found, activations = self._timings.conclusion(self.shape), self._job.config.gemm.activations
+        found = self._timings.conclusion(self.shape)
         if not (found and found.trials == len(self.tiles.times) and found.tile in self.tiles.times):
-            found = self.tiles.fastest(lambda tile: backend.time_tile(self.shape, tile, activations))
+            found = self.tiles.fastest(partial(self._time, backend))
             if not found:
                 self._tracked.fail("the default tile failed")
                 self._job.note(f"{self.shape} was not tuned: its default tile failed.")
@@ -185,8 +138,19 @@ class _ShapeSearch:
         )
         return found
 
+    def _time(self, backend: BuiltinBackend, tile: Tile) -> float | Failure:
+        return backend.attempt(call_of(TileService.time, self.shape, tile, self._job.config.gemm.activations))
+
+    def _optuna_name(self) -> str:
+        shape, origin, tiles = self.shape, self._timings.origin(self.shape), self.tiles.tiles
+        earlier = format_1.tile_study_name(shape, origin, tiles)
+        if self._job.database.optuna.has_study(earlier):
+            return earlier
+        space = identity([shape, origin, sorted(tiles, key=astuple)])
+        return f"tiles M={shape.m} N={shape.n} K={shape.k} {space}"
+
 
 def copy_bandwidth(job: Job[BuiltinBackend]) -> float | None:
     """In GB/s. It gives the floor that a report sets the tiles against."""
-    found = job.pool.on_one(BuiltinBackend.copy_bandwidth)
+    found = job.pool.on_one(lambda backend: backend.attempt(call_of(TileService.copy_bandwidth)))
     return None if isinstance(found, Failure) else found

@@ -1,0 +1,1 @@
+"""The sizes and formats of what a kernel multiplies. No torch here."""

@@ -1,0 +1,81 @@
+"""All that it takes to start an engine, as plain values. No torch here.
+
+spec = EngineSpec(ModelSpec("/models/mine"), EngineSettings(context=512))
+engine = build_engine(spec)
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from servetune.kernels.gemm.tiles import GemmBackend, Tiles
+from servetune.kernels.shapes.gemm import Activations, Quantization
+from servetune.runtime.drafts.table import DraftSpec
+from servetune.runtime.scheduling.pages import pages_for
+from servetune.runtime.scheduling.scheduler import reach
+
+KVDtype = Literal["bfloat16", "float32", "fp8"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Engines that agree in this can share their weights."""
+
+    path: str  # a hub id or a folder
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: Literal["bfloat16", "float32"] = "float32"
+    quantization: Quantization = "none"
+    random_weights: bool = False
+    layers: int | None = None  # only the first so many
+    seed: int = 0  # of random weights
+
+
+@dataclass(frozen=True)
+class KVSpec:
+    dtype: KVDtype | None = None  # by default, the model's
+    page_size: int = 16
+    pages: int | None = None  # by default, what a full batch can use, within `memory_fraction`
+    memory_fraction: float = 0.9
+    unified: bool = False  # the draft's KV lies inside the target's pages
+    pages_key: str = "kv.pages"  # what a message calls `pages`
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    backend: GemmBackend = "auto"
+    activations: Activations = "bf16"
+    tiles: Tiles = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    context: int  # the longest request, prompt and output together
+    max_batch: int = 64
+    prefill_chunk: int = 2048
+    graph_sizes: tuple[int, ...] = ()
+    padding: bool = True
+    sampling: Sampling = field(default_factory=Sampling)
+    draft_length: int = 0
+    prefill_graphs: tuple[int, ...] = ()  # token counts
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelSpec
+    settings: EngineSettings
+    draft: DraftSpec | None = None  # it goes with settings.draft_length
+    kv: KVSpec = KVSpec()
+    gemm: GemmSpec = GemmSpec()
+
+    @property
+    def kv_dtype(self) -> KVDtype:
+        return self.kv.dtype or self.model.dtype
+
+    @property
+    def pages_per_request(self) -> int:
+        return pages_for(reach(self.settings.context, self.settings.draft_length), self.kv.page_size)

@@ -1,0 +1,51 @@
+"""What each kind of backend that servetune ships can do."""
+
+from servetune.tuner.config.capabilities import Capabilities
+
+
+def _unused(reason: str, *names: str) -> dict[str, str]:
+    return {f"backend.{name}": reason for name in names}
+
+
+OUR_RUNTIME = Capabilities(
+    varies=("*",),
+    varies_live=("*",),
+    counts_drafts=True,
+    times_graphs=True,
+    measures_memory=True,
+    gives_logits=True,
+    runs_our_runtime=True,
+    unused_keys=_unused(
+        "it needs backend=vllm, sglang or trtllm",
+        "url",
+        "metrics_url",
+        "model",
+        "version",
+        "command",
+        "flags",
+    ),
+)
+
+# It is started anew for each trial, from the export of that trial's config.
+STARTED_SERVER = Capabilities(
+    varies=tuple(
+        f"{section}.*"
+        for section in ("model", "draft", "backend", "parallel", "engine", "kv", "graphs", "workload")
+    ),
+    counts_drafts=True,
+    compiles_while_serving=True,
+    shortlisted_on="builtin",
+    unused_keys=_unused("it describes a server at backend.url", "metrics_url", "model"),
+    auto_values={"search.confirm_repeats": 4},  # fewer than on a GPU of ours, since each takes a start
+)
+
+RUNNING_SERVER = Capabilities(
+    varies=("workload.*", "backend.*"),
+    varies_live=("workload.*", "backend.*"),
+    serves_the_config=False,
+    counts_drafts=True,
+    compiles_while_serving=True,
+    needs_url=True,
+    unused_keys=_unused("the server at backend.url is running already", "version", "command", "flags"),
+    auto_values={"search.confirm_repeats": 4, "search.objective": "pareto"},
+)

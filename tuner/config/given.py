@@ -1,0 +1,43 @@
+"""A config as the user gave it, with `auto` and the credentials of its URLs still in it."""
+
+import copy
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from servetune.kernels.shapes.gemm import Quantization
+from servetune.tuner.base.text import flatten
+from servetune.tuner.config.auto import settle
+from servetune.tuner.config.capabilities import Offered
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.tree import Tree
+
+
+class GivenConfig:
+    def __init__(self, values: Mapping[str, Any], offered: Offered) -> None:
+        """Raises BadInput for all that can be refused before a device or a checkpoint is opened."""
+        self._values, self._offered = values, offered
+        # As it would be on a CPU, with an unquantised checkpoint. It serves the checks that come before any
+        # work, and the commands that measure nothing.
+        self.provisional = self.settled("cpu", "none")
+        backend = self.provisional.backend
+        self.capabilities = offered.backends[backend.name](bool(backend.url))
+
+    def settled(self, device: str, stored_as: Quantization) -> Config:
+        """The config that runs, on this device and a checkpoint that is stored so."""
+        return settle(self._values, self._offered, device, stored_as)
+
+    def as_given(self, key: str) -> Any:
+        return Tree(self._values).get(key)
+
+    def keys_at_their_default(self) -> frozenset[str]:
+        defaults = yaml.safe_load(files("servetune.conf").joinpath("base.yaml").read_bytes())
+        return frozenset(key for key, value in flatten(defaults).items() if self.as_given(key) == value)
+
+    def changed(self, changes: Mapping[str, Any]) -> "GivenConfig":
+        tree = Tree(copy.deepcopy(self._values))
+        for key, value in changes.items():
+            tree.set(key, value)
+        return GivenConfig(tree.values, self._offered)

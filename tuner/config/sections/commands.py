@@ -1,0 +1,79 @@
+"""The sections that each belong to one command."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from servetune.kernels.shapes.gemm import Quantization
+from servetune.tuner.base.fields import AbsolutePath, FolderOrHubId, Frozen, Release, number, whole
+from servetune.tuner.config.sections.serving import MAX_BATCH, BatchSizes
+from servetune.tuner.traffic.settings import MAX_REQUESTS
+
+_Dimension = Annotated[int, whole(1, 1 << 20)]
+_GemmShape = tuple[_Dimension, Annotated[_Dimension, Field(multiple_of=32)], _Dimension]
+_Scalar = bool | int | float | str | None
+
+
+class CompareConfig(Frozen):
+    key: str | None = Field(description="a key or a group, such as gemm.backend")
+    values: tuple[_Scalar | tuple[_Scalar, ...], ...] = Field(
+        max_length=16, description="a list of up to 16, such as [native,auto]"
+    )
+    repeats: int = whole(2, 1000)
+
+
+class DiagnoseConfig(Frozen):
+    other_head: FolderOrHubId | None = Field(description="a hub id or a folder, or null")
+
+
+class ExportConfig(Frozen):
+    source: AbsolutePath | None = Field(alias="from", description="a finished run's folder")
+    target: str | None = Field(description="the name of an engine")
+    version: Release
+    config: str = Field(pattern=r"^(best|pareto-\d+)$", description="best, or a point such as pareto-2")
+
+
+class ReportConfig(Frozen):
+    source: AbsolutePath | None = Field(alias="from", description="the folder of a finished run or sweep")
+
+
+class TrainConfig(Frozen):
+    kv_heads: BatchSizes
+    prompts: AbsolutePath | None = Field(description="the path of a file of prompts, or null")
+    max_prompts: int | None = whole(1, MAX_REQUESTS)
+    samples: int = whole(1, 1000)
+    temperature: float = number("a number from 1e-6 up", ge=1e-6)
+    max_tokens: int = whole(2, 1 << 24)
+    vocab_size: int = whole(2, 1 << 24)
+    unroll: int = whole(1, 16)
+    epochs: int = whole(1, 10_000)
+    batch_tokens: int = whole(16, 1 << 20)
+    learning_rate: float = number("a number above 0", gt=0)
+    timeout_s: float | None = number("seconds above 0, or null", gt=0)
+
+
+class KVSizeConfig(Frozen):
+    kv_heads: BatchSizes = Field(min_length=1)
+    head_dim: int = whole(1, 4096)
+    layers: int = whole(1, 4096)
+    tp: int = whole(1, 1024)
+
+
+class BenchConfig(Frozen):
+    rows: BatchSizes = Field(min_length=1)
+    shapes: (
+        Literal["minimax_m3_tp1", "minimax_m3_tp4", "model"]
+        | Annotated[tuple[_GemmShape, ...], Field(min_length=1)]
+    ) = Field(
+        description="minimax_m3_tp1, minimax_m3_tp4, model, or a list of [N,K,count], with K divisible by 32"
+    )
+    quantizations: tuple[Quantization, ...] = Field(
+        min_length=1, description="a list of none, mxfp8 and nvfp4"
+    )
+    batches: BatchSizes = Field(min_length=1)
+    decode_prompt: int = whole(1, 1 << 16)
+    decode_outputs: tuple[_Dimension, _Dimension] = Field(description="two token counts, such as [16,272]")
+    mixed_requests: int = whole(1, 1 << 10)
+    mixed_concurrency: int = whole(1, MAX_BATCH)
+    mixed_prompt: int = whole(1, 1 << 16)
+    mixed_output: int = whole(1, 1 << 16)

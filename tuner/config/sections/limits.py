@@ -1,0 +1,41 @@
+"""What a run is held to: latency limits, accuracy probes and gates."""
+
+from pydantic import Field
+
+from servetune.tuner.base.fields import AbsolutePath, Frozen, Limit, Share, number, whole
+from servetune.tuner.traffic.settings import MAX_REQUESTS
+
+
+class GoodputConfig(Frozen):
+    ttft_ms: Limit
+    tpot_ms: Limit
+    latency_ms: Limit
+
+    @property
+    def is_set(self) -> bool:
+        return any((self.ttft_ms, self.tpot_ms, self.latency_ms))
+
+
+class ProbesConfig(Frozen):
+    logit_requests: int = whole(0, MAX_REQUESTS)
+    multiple_choice: AbsolutePath | None = Field(description="the path of a CSV or JSON Lines file, or null")
+
+
+class GatesConfig(Frozen):
+    min_acceptance_length: float | None = number("a number from 1 up, or null", ge=1)
+    min_acceptance_rate: Share
+    min_gsm8k_accuracy: Share
+    min_choice_accuracy: Share
+    min_logit_agreement: Share
+    max_ttft_ms_p50: Limit
+    max_ttft_ms_p99: Limit
+    max_tpot_ms_p50: Limit
+    max_tpot_ms_p99: Limit
+    max_memory_gb: Limit
+    max_graph_memory_mb: Limit
+    max_capture_s: Limit
+    max_failed_requests: int = whole(0, 2 * MAX_REQUESTS)
+    reference: AbsolutePath | None = Field(description="a finished run's folder, or null")
+    record: AbsolutePath | None = Field(description="the path of a folder, or null")
+    tolerance: float = number("a number from 0 to 0.5", ge=0, le=0.5)
+    alpha: float = number("a number above 0, up to 0.5", gt=0, le=0.5)

@@ -1,0 +1,116 @@
+"""The knobs that `tune` turns, beside the graph list. A new one is a line in KNOBS."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, get_args
+
+from servetune.tuner.config.capabilities import Capabilities
+from servetune.tuner.config.schema import Config
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.settings import Cost, Settings, StudyKnob
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str  # in results, and in Optuna
+    key: str | Callable[[Config], str]
+    values: Callable[[Config, Measurement], Iterable[Any]]  # worth trying, given the default config's run
+    cost: Cost
+    title: str  # in reports
+    label: str | None = None  # in a trial's name, with {} for the value; by default the title and the value
+    priority: int = 0  # among knobs of one cost, the higher is varied first
+    is_load: bool = False  # it changes the traffic, so only a Pareto front spans its values
+    read: Callable[[Config], Any] | None = None  # if its value is not simply its key's
+
+    def in_study(self, config: Config) -> StudyKnob:
+        key = self.key if isinstance(self.key, str) else self.key(config)
+        default = self.read(config) if self.read else config.value_of(key)
+        label = self.label or f"{self.title} {{}}"
+        return StudyKnob(self.name, key, default, self.title, label, self.cost, self.is_load)
+
+
+def _draft_lengths(config: Config, _: Measurement) -> Iterable[int]:
+    """A reference speaks for its own draft length only, so it pins the length."""
+    return config.search.draft_lengths if config.draft.tokens and not config.gates.reference else ()
+
+
+def _max_batches(config: Config, baseline: Measurement) -> Iterable[int]:
+    """A higher limit changes nothing unless batches reach this one."""
+    limit = config.engine.max_batch
+    may_hold_back = baseline.steps is None or max(baseline.steps.decode_by_batch, default=0) == limit
+    return (batch for batch in config.search.max_batches if may_hold_back or batch < limit)
+
+
+def _prefill_chunk_key(config: Config) -> str:
+    return "engine.prefill_chunk" if config.arm.name == "aggregated" else "context.prefill_chunk"
+
+
+def _prefill_chunks(config: Config, baseline: Measurement) -> Iterable[int]:
+    """Chunks that hold every prompt at once all run alike, so one stands for them."""
+    prompt_lengths = sorted(len(request.prompt_token_ids) for request in baseline.requests)
+    in_flight = sum(prompt_lengths[-config.workload.concurrency :])
+    chunks = (*reversed(config.search.prefill_chunks), config.value_of(_prefill_chunk_key(config)))
+    return {min(chunk, in_flight): chunk for chunk in chunks}.values()
+
+
+def _concurrencies(config: Config, _: Measurement) -> Iterable[int]:
+    return config.search.concurrencies
+
+
+KNOBS = [
+    Knob(
+        "draft_length",
+        "draft.length",
+        _draft_lengths,
+        "graphs",
+        "draft length",
+        priority=2,
+        read=attrgetter("draft.tokens"),
+    ),
+    Knob("max_batch", "engine.max_batch", _max_batches, "graphs", "batch"),
+    Knob(
+        "prefill_chunk",
+        _prefill_chunk_key,
+        _prefill_chunks,
+        "graphs",
+        "prefill chunk",
+        "chunk {}",
+        priority=1,
+    ),
+    Knob(
+        "concurrency",
+        "workload.concurrency",
+        _concurrencies,
+        "nothing",
+        "clients",
+        "{} clients",
+        is_load=True,
+    ),
+]
+
+
+def default_settings(config: Config, knobs: Sequence[Knob] = KNOBS) -> Settings:
+    return Settings.default(config, [knob.in_study(config) for knob in knobs])
+
+
+def knob_choices(
+    config: Config, knobs: Sequence[Knob], baseline: Measurement, capabilities: Capabilities
+) -> dict[str, list[Any]]:
+    """The values of each knob that the backend can vary, from the knob that costs least to change."""
+
+    def expense(knob: Knob) -> tuple[bool, int, int]:
+        restarts = capabilities.restarts_for(knob.in_study(config).key)
+        return restarts, get_args(Cost).index(knob.cost), -knob.priority
+
+    choices = {}
+    for knob in sorted(knobs, key=expense):
+        own = knob.in_study(config)
+        if capabilities.can_vary(own.key):
+            values = list(dict.fromkeys([own.default, *knob.values(config, baseline)]))
+            choices[knob.name] = sorted(values) if are_numbers(values) else values
+    return choices
+
+
+def are_numbers(values: Iterable[object]) -> bool:
+    return all(type(value) in (int, float) for value in values)

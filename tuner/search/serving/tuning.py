@@ -1,0 +1,97 @@
+"""A whole study: tiles, then serving knobs, then a fresh contest between the winner and the default."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from servetune.tuner.analysis.gates import is_fixed
+from servetune.tuner.analysis.objectives import pareto_front, score_of
+from servetune.tuner.base.console import progress_bar
+from servetune.tuner.jobs.job import Job
+from servetune.tuner.jobs.judge import Judge
+from servetune.tuner.search.serving.batch_model import BatchModel
+from servetune.tuner.search.serving.contest import Contest, HeadToHead
+from servetune.tuner.search.serving.knobs import KNOBS, default_settings, knob_choices
+from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine
+from servetune.tuner.search.serving.standings import Scored, Standings
+from servetune.tuner.search.serving.tile_plan import TilePlan, plan_tiles
+from servetune.tuner.search.serving.trials import ServingSearch
+from servetune.tuner.search.tiles.trials import as_tiles
+from servetune.tuner.stores.steps import StudyStep
+from servetune.tuner.trials.failure import Failure, succeeded
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.results.tuning import Verdict
+
+
+class Tuning:
+    """Its attributes are whole at any moment, so an interrupted study can be reported."""
+
+    def __init__(self, job: Job[Any], judge: Judge) -> None:
+        assert job.study
+        config, self._job, self._judge = job.config, job, judge
+        # A resumed study keeps the knobs that it began with.
+        knobs = [knob for knob in KNOBS if knob.name in job.study.began.knobs]
+        default = default_settings(config, knobs)
+        with progress_bar("Default config") as progress:
+            outcome = job.measure_once(StudyStep("default"), f"default: {default}", job.default, progress)
+            self.baseline = succeeded(outcome, "The default config")
+            self.standings = Standings(
+                config.search, default, judge.judge(job.default, self.baseline, control=True)
+            )
+        self.choices = knob_choices(config, knobs, self.baseline, job.backend.capabilities)
+        self.batches = BatchModel(config, default, self.choices, self.baseline.steps)
+        self.search = ServingSearch(job, job.study, judge, self.standings, self.choices)
+        self.tile_plan = TilePlan()
+        self.front: list[Scored] = []
+        self.fresh: dict[Scored, Scored] = {}  # each as its latest fresh runs show it
+        self.engine_runs: dict[Scored, Sequence[Measurement]] = {}  # of a shortlist
+
+    def search_and_decide(self, engine: ExitStack) -> tuple[Verdict, HeadToHead[Scored, Measurement] | None]:
+        """If another engine confirms the shortlist, `engine` keeps it open."""
+        job, standings, search = self._job, self.standings, self._job.config.search
+        self.tile_plan = plan_tiles(job, self.batches)
+        self.search.run(self.batches, as_tiles(self.tile_plan.kept, job.given_tiles.tiles))
+        default, challengers = standings.default, standings.challengers()
+        is_shortlist = bool(job.given.capabilities.shortlisted_on)
+        if is_shortlist:
+            engine.enter_context(moved_to_its_engine(job))
+            challengers = distinct_there(job, default, challengers, search.finalists)
+        if search.objective == "pareto":
+            self.front = self._measure_front()
+        score = partial(score_of, search.objective)
+        contest = Contest(self._in_turns, score, self._passes, search.finalists, search.confirm_repeats)
+        verdict, final = contest.decide(default, challengers)
+        if is_shortlist and default not in self.engine_runs:
+            runs = succeeded(self._in_turns([default], 1, "confirm")[0], "The default config")
+            verdict = "keep_default" if self._passes(default, runs) else "infeasible"
+        return verdict, final
+
+    def on_fresh_runs(self, side: Scored, runs: Sequence[Measurement]) -> Scored:
+        """An engine may have faults that our runtime has not, so its acceptance is tested anew."""
+        is_on_a_server = runs and runs[0].is_of_a_server
+        gates = self._judge.judge(side.trial, runs[0], control=True).gates if is_on_a_server else []
+        return self.standings.on_fresh_runs(side, runs, [gate for gate in gates if not is_fixed(gate)])
+
+    def _in_turns(
+        self, sides: Sequence[Scored], repeats: int, stage: str
+    ) -> list[list[Measurement] | Failure]:
+        return self._job.measure_in_turns([(side.name, side.trial) for side in sides], repeats, stage)
+
+    def _passes(self, side: Scored, runs: Sequence[Measurement]) -> bool:
+        self.fresh[side] = self.on_fresh_runs(side, runs)
+        if runs and runs[0].environment.backend != self._job.environment.backend:
+            self.engine_runs[side] = runs
+        return self.standings.feasible(self.fresh[side])
+
+    def _measure_front(self) -> list[Scored]:
+        """Luck helps a trial onto the front, so its points are reported as a second run finds them."""
+        standings = self.standings
+        allowed = [s for s in standings.scored if standings.in_the_space(s) and standings.feasible(s)]
+        front = pareto_front(allowed, standings.values)
+        again = [
+            self.on_fresh_runs(scored, runs)
+            for scored, runs in zip(front, self._in_turns(front, 1, "front"), strict=True)
+            if not isinstance(runs, Failure)
+        ]
+        return pareto_front(list(filter(standings.feasible, again)), standings.values)

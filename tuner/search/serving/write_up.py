@@ -1,0 +1,172 @@
+"""What a study leaves in its folder: best.yaml, the front's configs, their tile tables and the result."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from servetune.tuner.analysis.objectives import OBJECTIVES, binding_limits, score_of
+from servetune.tuner.base.files import write
+from servetune.tuner.exports.native import best_yaml
+from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.job import Job
+from servetune.tuner.jobs.judge import Judge, Judged
+from servetune.tuner.search.serving.contest import HeadToHead
+from servetune.tuner.search.serving.standings import Scored
+from servetune.tuner.search.serving.tuning import Tuning
+from servetune.tuner.search.tiles.trials import as_tiles
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.findings import BindingLimit
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.results.benchmarks import TunedTile
+from servetune.tuner.trials.results.tuning import (
+    Confirmation,
+    ConfirmedSide,
+    FailedTrial,
+    GraphFindings,
+    ParetoPoint,
+    ScoredTrial,
+    StoredSettings,
+    StudyLabel,
+    TuneResult,
+    Verdict,
+)
+from servetune.tuner.trials.settings import Settings
+from servetune.tuner.trials.trial import Trial
+
+_UNCONFIRMED = "The search was interrupted. This is its best trial so far, and no gain has been confirmed."
+
+
+@dataclass(frozen=True)
+class WriteUp:
+    job: Job[Any]
+    judge: Judge
+    tuning: Tuning
+
+    def conclude(
+        self, verdict: Verdict, final: HeadToHead[Scored, Measurement] | None, interrupted: bool = False
+    ) -> TuneResult:
+        job, tuning, standings = self.job, self.tuning, self.tuning.standings
+        assert job.study
+        winner, repeats = standings.default, final.default_runs if final else ()
+        if final and verdict == "improved":
+            winner, repeats = final.challenger, final.challenger_runs
+        elif interrupted:
+            winner = standings.leader()
+            verdict = verdict if standings.feasible(winner) else "infeasible"
+        run = tuning.baseline if winner is standings.default else tuning.search.measurement_of(winner)
+        if winner in tuning.engine_runs and not interrupted:
+            run = tuning.engine_runs[winner][-1]
+            job.relabel(backend=run.environment.backend, shortlist=job.environment.backend)
+            job.tracked.tag("environment.backend", run.environment.backend)
+        winner = winner if interrupted else tuning.fresh.get(winner, winner)
+        confirmation = self._confirmation(final) if final else None
+
+        run_folder.clear(job.config.out)
+        front = {f"pareto-{index}": scored for index, scored in enumerate(tuning.front)}
+        files = [file for name, scored in front.items() for file in self._write(name, scored.trial)]
+        if verdict != "infeasible":
+            files += self._write("best", winner.trial, _UNCONFIRMED if interrupted else None)
+        job.tracked.tag("verdict", verdict)
+        if final:
+            job.tracked.log(metrics={f"gain_{name}": value for name, value in asdict(final.gain).items()})
+        fields, judged_files = self.judge.write_up(
+            Judged(winner.trial, run, winner.gates), repeats, not interrupted
+        )
+        result = TuneResult(
+            **fields,
+            verdict=verdict,
+            interrupted=interrupted,
+            study=StudyLabel(name=job.study.title, resumed=job.study.resumed),
+            objective=OBJECTIVES[job.config.search.objective],
+            best=None if verdict == "infeasible" else StoredSettings(**winner.settings.plain()),
+            confirmation=confirmation,
+            binding=self._binding() if verdict == "infeasible" else None,
+            pareto=[ParetoPoint(**self._described(scored), config=name) for name, scored in front.items()],
+            knobs=list(winner.settings.knobs),
+            space=tuning.choices,
+            graphs=self._graph_findings(),
+            tiles=[TunedTile.of(found, found in tuning.tile_plan.kept) for found in tuning.tile_plan.tuned],
+            copy_gb_s=tuning.tile_plan.copy_gb_s,
+            importance=tuning.search.importance(),
+            trials=[*self._trials(), *self._stale_trials()],
+        )
+        job.conclude(result, [*files, *judged_files])
+        return result
+
+    def _write(self, name: str, trial: Trial, caveat: str | None = None) -> list[Path]:
+        """A config, and its tile table if it runs our kernels on a GPU."""
+        job, table = self.job, None
+        if job.environment.gpu and job.given.capabilities.runs_our_runtime:
+            table = "tiles.json" if name == "best" else f"{name}-tiles.json"
+        file = write(job.config.out / f"{name}.yaml", best_yaml(trial.config, job.given, table, name, caveat))
+        tuned_here = dict(set(as_tiles(self.tuning.tile_plan.kept, ())) & set(trial.tiles))
+        return [file, job.write_tiles(trial.tiles, tuned_here, table)] if table else [file]
+
+    def _binding(self) -> BindingLimit | None:
+        contenders = (self.tuning.fresh.get(scored, scored) for scored in self.tuning.standings.comparable())
+        return binding_limits([(scored.name, scored.gates) for scored in contenders])
+
+    def _graph_findings(self) -> GraphFindings:
+        search = self.tuning.search
+        costs = search.graphs.default_costs if search.graphs else {}
+        return GraphFindings(
+            histogram=self.tuning.batches.histogram,
+            step_ms={size: cost.step_ms for size, cost in costs.items()},
+            own_bytes={size: cost.own_bytes for size, cost in costs.items()},
+            pool_bytes={size: cost.pool_bytes for size, cost in costs.items()},
+            capture_s={size: cost.capture_s for size, cost in costs.items()},
+            proposed=search.proposed,
+            suspect_sizes=sorted(self.tuning.standings.suspect_sizes),
+        )
+
+    def _trials(self) -> Iterator[ScoredTrial | FailedTrial]:
+        for settings, outcome in self.tuning.search.outcomes.items():
+            yield (
+                _failed(settings, outcome)
+                if isinstance(outcome, Failure)
+                else ScoredTrial(**self._described(outcome))
+            )
+
+    def _stale_trials(self) -> Iterator[ScoredTrial | FailedTrial]:
+        """They are not judged, and so count as neither feasible nor in the space."""
+        for number, (settings, tuned_shapes, outcome) in enumerate(self.tuning.search.stale):
+            if isinstance(outcome, Failure):
+                yield _failed(settings, outcome, stale=True)
+            else:
+                yield ScoredTrial(
+                    **settings.plain(),
+                    name=f"stale trial {number}",
+                    tuned_shapes=tuned_shapes,
+                    metrics=outcome,
+                    feasible=False,
+                    in_space=False,
+                    failed_gates=[],
+                    stale=True,
+                )
+
+    def _confirmation(self, final: HeadToHead[Scored, Measurement]) -> Confirmation:
+        def side(scored: Scored, runs: Sequence[Measurement]) -> ConfirmedSide:
+            scores = [score_of(self.job.config.search.objective, run) for run in runs]
+            return ConfirmedSide(**self._described(self.tuning.on_fresh_runs(scored, runs)), repeats=scores)
+
+        default = side(self.tuning.standings.default, final.default_runs)
+        return Confirmation(
+            gain=final.gain, default=default, tuned=side(final.challenger, final.challenger_runs)
+        )
+
+    def _described(self, scored: Scored) -> dict[str, Any]:
+        """The fields of a `ScoredTrial`."""
+        return scored.settings.plain() | {
+            "name": scored.name,
+            "tuned_shapes": len(scored.trial.tiles),
+            "metrics": scored.metrics,
+            "feasible": self.tuning.standings.feasible(scored),
+            "in_space": self.tuning.standings.in_the_space(scored),
+            "failed_gates": [gate.name for gate in scored.gates if not gate.passed],
+        }
+
+
+def _failed(settings: Settings, failure: Failure, stale: bool | None = None) -> FailedTrial:
+    reason = {"pruned" if failure.pruned else "failure": failure.reason}
+    return FailedTrial.model_validate(settings.plain() | reason | {"stale": stale})

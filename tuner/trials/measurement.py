@@ -1,0 +1,114 @@
+"""What a backend measured: raw times and counts, as plain, frozen values that serialise to JSON."""
+
+from dataclasses import dataclass
+
+from servetune.kernels.gemm.tile_table import Origin
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Activations, Shape
+from servetune.runtime.scheduling.request import Round
+from servetune.tuner.config.sections.limits import GoodputConfig
+
+# Raise this only when a stored measurement no longer means what a new one does, as when a time is taken
+# between other events. Studies then resume with their earlier trials marked as stale.
+MEASUREMENT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Environment:
+    backend: str
+    device_type: str
+    device: str
+    gpu: Gpu | None
+    versions: dict[str, str]
+
+    def tile_origin(self, activations: Activations, kernel: str = "gemm_kernel") -> Origin:
+        """Of a tile that is timed here. `kernel` is its name among the versions."""
+        return Origin(
+            device=self.device,
+            torch=self.versions["torch"],
+            triton=self.versions["triton"],
+            kernel=self.versions[kernel],
+            activations=activations,
+        )
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """A server's count of drafts: for one request, or for a block of conversations from that request on."""
+
+    rounds: int
+    accepted: int
+    drafted: int
+    by_position: tuple[int, ...] = ()  # accepted at each position, if the server says
+    conversations: int = 1
+
+
+@dataclass(frozen=True)
+class RequestRecord:
+    prompt_token_ids: list[int]
+    output_token_ids: list[int]
+    sent_s: float  # times count from the start of the run
+    first_token_s: float
+    finished_s: float
+    conversation: int = 0
+    rounds: tuple[Round, ...] = ()
+    correct: bool | None = None  # where the workload knows the answer
+    # The rest is from a server.
+    unnamed_tokens: int = 0  # of output whose ids it does not send
+    text: str | None = None
+    tally: DraftCounts | None = None
+    failure: str | None = None
+
+    @property
+    def output_length(self) -> int:
+        return len(self.output_token_ids) + self.unnamed_tokens
+
+
+@dataclass(frozen=True)
+class Steps:
+    decode_by_batch: dict[int, int]  # by live rows
+    replays_by_size: dict[int, int]
+    prefill: int
+    prefill_replays: int
+    preemptions: int
+
+
+@dataclass(frozen=True)
+class GemmUse:
+    """What ran the MXFP8 GEMMs. The backends are "none" for a model that has no such layer."""
+
+    in_graphs: str
+    eager: str
+    fallback: str | None
+    tuned_shapes: tuple[Shape, ...]
+    default_shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class KVUse:
+    """Of the role that decodes. Bytes per token are for one rank."""
+
+    pages: int
+    bytes: int
+    target_bytes_per_token: int
+    draft_bytes_per_token: int
+    target_share: float  # of the pool's bytes
+    capacity_tokens: int  # if the pool took all that kv.memory_fraction allows
+
+
+@dataclass(frozen=True)
+class Measurement:
+    draft_length: int
+    requests: tuple[RequestRecord, ...]
+    steps: Steps | None  # a server shows none of these three
+    gemm: GemmUse | None
+    kv: KVUse | None
+    environment: Environment
+    figures: dict[str, float]  # of memory, the handoff and the probes, by metric name
+    gpus: int
+    goodput: GoodputConfig
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_of_a_server(self) -> bool:
+        return self.steps is None

@@ -1,0 +1,1 @@
+"""result.json as typed values: one type for each command."""

@@ -1,0 +1,89 @@
+"""The results of `measure`, `diagnose` and `compare`."""
+
+from typing import Any
+
+from servetune.tuner.config.schema import Config
+from servetune.tuner.trials.findings import AcceptanceBreakdown, Gain, Gate, Metrics
+from servetune.tuner.trials.measurement import GemmUse, KVUse, Steps
+from servetune.tuner.trials.results.base import Result, ResultHeader, Stored, optional
+
+
+class GatedResult(Result):
+    provisional: bool  # no recorded reference stands behind its gates
+
+
+class ServingFields(ResultHeader):
+    """The fields that a judge fills in."""
+
+    gates: list[Gate]
+    metrics: Metrics
+    provisional: bool
+    steps: Steps | None
+    gemm: GemmUse | None
+    kv: KVUse | None
+    acceptance: AcceptanceBreakdown | None
+
+
+class ServingResult(GatedResult):
+    """Of a run that ends on one config."""
+
+    steps: Steps | None = optional()
+    gemm: GemmUse | None = optional()
+    kv: KVUse | None = optional()
+    acceptance: AcceptanceBreakdown | None = optional()
+
+    @property
+    def served_config(self) -> Config:
+        """The one that its metrics describe."""
+        return self.config
+
+
+class Experiment(Stored):
+    variable: str
+    stage: str
+    overrides: list[str]
+    drop_gone: bool = False
+
+
+class FailedExperiment(Experiment):
+    failure: str
+
+
+class MeasuredExperiment(Experiment):
+    acceptance_length: float | None
+    control_length: float | None
+    failed_gates: list[str]
+
+
+class DiagnoseResult(ServingResult):
+    dropped: bool
+    conditions: list[str]
+    cause: str | None
+    remedy: list[str]
+    experiments: list[MeasuredExperiment | FailedExperiment]
+    untested: dict[str, str]  # by variable, why the backend cannot change it
+
+    @property
+    def is_sound(self) -> bool:
+        return super().is_sound and not self.dropped
+
+
+class ComparedSide(Stored):
+    name: str
+    config_difference: dict[str, tuple[Any, Any]]  # the first side's value, and this one's
+    metrics: Metrics
+    change: dict[str, Gain]
+    repeats: list[Metrics]
+    steps: Steps | None = optional()
+    gemm: GemmUse | None = optional()
+    kv: KVUse | None = optional()
+
+
+class CompareResult(GatedResult):
+    sides: list[ComparedSide]
+
+    def config_of(self, side: ComparedSide) -> Config:
+        return self.config.changed({key: value for key, (_, value) in side.config_difference.items()})
+
+    def gates_of(self, side: ComparedSide) -> list[Gate]:
+        return [gate for gate in self.gates if gate.name.startswith(f"{side.name}: ")]

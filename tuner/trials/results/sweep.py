@@ -1,0 +1,22 @@
+"""sweep.json, which ties a sweep's jobs together."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from servetune.tuner.trials.results.base import Result, Stored
+
+SWEEP_FORMAT: Literal[1] = 1
+
+
+class SweepJob(Stored):
+    folder: str
+    label: str  # the overrides that set it apart
+    exit_code: int
+    result: Result | None = Field(default=None, exclude=True)  # from its own folder, if it has one
+
+
+class SweepResult(Stored):
+    format: Literal[1]
+    command: str
+    jobs: list[SweepJob]

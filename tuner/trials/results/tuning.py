@@ -1,0 +1,122 @@
+"""The result of `tune`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import GraphsConfig
+from servetune.tuner.trials.findings import BindingLimit, Gain, Metrics
+from servetune.tuner.trials.results.base import Stored, optional
+from servetune.tuner.trials.results.benchmarks import TunedTile
+from servetune.tuner.trials.results.serving import ServingResult
+from servetune.tuner.trials.settings import Settings, StudyKnob
+
+Verdict = Literal["improved", "keep_default", "infeasible"]
+
+
+class StoredSettings(Stored):
+    """Beside the graph list it holds each knob's value, under that knob's name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    graphs: GraphsConfig
+
+
+class ScoredTrial(StoredSettings):
+    name: str
+    tuned_shapes: int | None  # not known of a stale trial of format 1
+    metrics: Metrics
+    feasible: bool
+    in_space: bool
+    failed_gates: list[str]
+    stale: bool | None = optional()  # measured with other code, so it has no part in the verdict
+
+
+class FailedTrial(StoredSettings):
+    failure: str | None = optional()
+    pruned: str | None = optional()
+    stale: bool | None = optional()
+
+
+class ParetoPoint(ScoredTrial):
+    config: str  # the name of its file
+
+
+class ConfirmedSide(ScoredTrial):
+    repeats: list[float]
+
+
+class Confirmation(Stored):
+    gain: Gain
+    default: ConfirmedSide
+    tuned: ConfirmedSide
+
+
+class StudyLabel(Stored):
+    name: str
+    resumed: bool
+
+
+class GraphFindings(Stored):
+    histogram: dict[int, int]  # the default config's decode steps, by live batch
+    step_ms: dict[int, float]  # this and the next three are by graph size
+    own_bytes: dict[int, int]
+    pool_bytes: dict[int, int]
+    capture_s: dict[int, float]
+    proposed: list[int]
+    suspect_sizes: list[int]
+
+
+def _knobs_of_format_1(fields: dict[str, Any]) -> list[StudyKnob]:
+    """The first results name no knobs, and all have these four."""
+    config: Config = fields["config"]
+    chunk_key = "engine.prefill_chunk" if config.arm.name == "aggregated" else "context.prefill_chunk"
+    chunk, clients = config.value_of(chunk_key), config.workload.concurrency
+    return [
+        StudyKnob(
+            "draft_length", "draft.length", config.draft.tokens, "draft length", "draft length {}", "graphs"
+        ),
+        StudyKnob("max_batch", "engine.max_batch", config.engine.max_batch, "batch", "batch {}", "graphs"),
+        StudyKnob("prefill_chunk", chunk_key, chunk, "prefill chunk", "chunk {}", "graphs"),
+        StudyKnob("concurrency", "workload.concurrency", clients, "clients", "{} clients", "nothing", True),
+    ]
+
+
+class TuneResult(ServingResult):
+    verdict: Verdict
+    interrupted: bool
+    study: StudyLabel
+    objective: Sequence[str]
+    best: StoredSettings | None
+    confirmation: Confirmation | None
+    binding: BindingLimit | None
+    pareto: list[ParetoPoint]
+    knobs: list[StudyKnob] = Field(default_factory=_knobs_of_format_1)
+    space: dict[str, list[Any]]  # by knob, the values that were searched
+    graphs: GraphFindings
+    tiles: list[TunedTile]
+    copy_gb_s: float | None
+    importance: dict[str, float]
+    trials: list[Annotated[ScoredTrial | FailedTrial, Field(union_mode="left_to_right")]]
+
+    @property
+    def is_sound(self) -> bool:
+        return super().is_sound and self.verdict != "infeasible"
+
+    @property
+    def served_config(self) -> Config:
+        return self.config_of(self.best) if self.best else self.config
+
+    @property
+    def searched_knobs(self) -> list[StudyKnob]:
+        """Those with more than one value to choose from, in the order of the search."""
+        by_name = {knob.name: knob for knob in self.knobs}
+        return [by_name[name] for name, values in self.space.items() if len(values) > 1]
+
+    def settings_of(self, stored: StoredSettings) -> Settings:
+        return Settings.default(self.config, self.knobs).with_stored(stored.plain())
+
+    def config_of(self, stored: StoredSettings) -> Config:
+        return self.settings_of(stored).applied_to(self.config)
