@@ -36,6 +36,11 @@ def test_the_checkout_kept_its_symlinks():
     assert not (ROOT / "kernels/__init__.py").exists(), "it would shadow Hugging Face's `kernels`"
 
 
+def test_no_module_lies_loose_beside_the_layers():
+    loose = [file for name in ("tuner", "runtime", "kernels") for file in (ROOT / name).glob("*.py")]
+    assert sorted(loose) == [ROOT / "runtime/__init__.py", ROOT / "tuner/__init__.py"]
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 @pytest.mark.thorough("git")
 def test_an_install_runs_tune(route, sources, checkpoints, tmp_path):

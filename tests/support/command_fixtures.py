@@ -112,6 +112,12 @@ def postgres():
     return f"{server}/{name}"
 
 
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
+def storage(request):
+    """The value of search.storage."""
+    return request.getfixturevalue("postgres") if request.param == "postgres" else None
+
+
 class Modelled:
     """Commands run on modelled_host.py."""
 

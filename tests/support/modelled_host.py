@@ -140,6 +140,7 @@ class Host(DeviceService, TextService, ServingService, TileService):
             size = next((s for s in sizes if s == batch or (s > batch and knobs.padding)), None)
             replays[size] += steps
             milliseconds += steps * step_ms(size or 8 * batch + 16, trial.tiles)
+        milliseconds *= self.settings.get("slowdown", 1)
         seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, 0.001))
         if seconds > 2 * give_up_after_s:
             return Failure("too slow", pruned=True)

@@ -1,5 +1,7 @@
 """best.yaml: a whole config that servetune runs again, from wherever its folder is."""
 
+from collections.abc import Collection
+
 import yaml
 
 from servetune.tuner.base.text import literal
@@ -14,7 +16,7 @@ defaults: [base, _self_, groups]
 
 """
 _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
-# These follow the machine, the checkpoint or other keys, unless the user fixed them.
+# These follow the machine, the checkpoint or other keys, unless the user or the search fixed them.
 _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
     *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
@@ -29,13 +31,14 @@ def best_yaml(
     tiles_file: str | None,
     name: str = "best",
     caveat: str | None = None,
+    tuned_keys: Collection[str] = (),
 ) -> str:
     """Every value is written out, so that a later change of a default cannot change this config."""
     values = {key: value for key, value in config.plain().items() if key not in _NOT_SAVED}
     values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
     values["gates"]["record"] = None
     values["search"] |= {"study": None, "storage": None}
-    for key in _SAVED_AS_GIVEN:
+    for key in set(_SAVED_AS_GIVEN) - set(tuned_keys):
         Tree(values).set(key, given.as_given(key))
     faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
     header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)

@@ -25,11 +25,6 @@ HOME = Path("servetune-home")
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
-def storage(request):
-    return request.getfixturevalue("postgres") if request.param == "postgres" else None
-
-
 def stored(storage):
     """Every finished measurement and tile timing, in order."""
     with closing(Database(HOME.resolve(), storage)) as database:

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from servetune.kernels.gemm.identity import kernel_identities
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tile_table import shipped_tables
 from servetune.kernels.shapes.gemm import Shape
@@ -48,3 +49,8 @@ def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
         assert (len(given.tiles), len(given.foreign)) == (6, 6)
         assert "not tuned here" in given.notes[0]
         assert f"{VERSIONS[name]} (here newer)" in given.notes[0]
+
+
+def test_they_were_tuned_with_the_kernel_as_it_is():
+    """After a change to the kernel's code, run `make tiles`."""
+    assert {table.origin.kernel for table in shipped_tables()} == {kernel_identities()["gemm_kernel"]}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from servetune.kernels.gemm.rules import default_tile
 from servetune.kernels.gemm.tile_table import TileTable
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.gpu import Gpu
@@ -57,3 +58,14 @@ def test_bad_tile_tables(old, new, message, tmp_path):
     (tmp_path / "t").write_text(TABLE_FORMAT_1.replace(old, new))
     with pytest.raises(BadInput, match=message):
         read_tile_table(tmp_path / "t")
+
+
+def test_each_tile_is_bound_to_its_own_kernel_alone():
+    dense, experts = Shape(8, 4096, 4096), Shape(8, 3072, 2048, "nvfp4", 32, 0.5)
+    tiles = tuple(sorted((shape, default_tile(shape, H100.gpu)) for shape in (dense, experts)))
+    tuned_on = replace(H100, versions=VERSIONS | {"grouped_kernel": "def"})
+    table = TileTable.from_json(json.dumps(table_of(tiles, "bf16", tuned_on, {}).plain()))
+    assert usable_tiles(table, "bf16", tuned_on) == GivenTiles(tiles, {}, [])
+    for kernel, shape in (("gemm_kernel", dense), ("grouped_kernel", experts)):
+        later = replace(H100, versions=tuned_on.versions | {kernel: "changed"})
+        assert list(usable_tiles(table, "bf16", later).foreign) == [shape]

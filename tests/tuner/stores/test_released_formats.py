@@ -13,7 +13,7 @@ from folders import DATA
 from servetune.tuner.analysis.reference import Reference
 from servetune.tuner.jobs.given_tiles import read_tile_table
 
-ARCHIVES = sorted((DATA / "released").glob("*.zip"))
+ARCHIVES = sorted((DATA / "released").glob("format_?.zip"))
 STUDY = [
     *("model.quantization=nvfp4", "search.study=kept", "search.tile_trials=4", "search.trials=4"),
     *("search.finalists=1", "search.confirm_repeats=2"),

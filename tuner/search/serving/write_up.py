@@ -32,7 +32,6 @@ from servetune.tuner.trials.results.tuning import (
     Verdict,
 )
 from servetune.tuner.trials.settings import Settings
-from servetune.tuner.trials.trial import Trial
 
 _UNCONFIRMED = "The search was interrupted. This is its best trial so far, and no gain has been confirmed."
 
@@ -64,9 +63,9 @@ class WriteUp:
 
         run_folder.clear(job.config.out)
         front = {f"pareto-{index}": scored for index, scored in enumerate(tuning.front)}
-        files = [file for name, scored in front.items() for file in self._write(name, scored.trial)]
+        files = [file for name, scored in front.items() for file in self._write(name, scored)]
         if verdict != "infeasible":
-            files += self._write("best", winner.trial, _UNCONFIRMED if interrupted else None)
+            files += self._write("best", winner, _UNCONFIRMED if interrupted else None)
         job.tracked.tag("verdict", verdict)
         if final:
             job.tracked.log(metrics={f"gain_{name}": value for name, value in asdict(final.gain).items()})
@@ -94,12 +93,13 @@ class WriteUp:
         job.conclude(result, [*files, *judged_files])
         return result
 
-    def _write(self, name: str, trial: Trial, caveat: str | None = None) -> list[Path]:
+    def _write(self, name: str, scored: Scored, caveat: str | None = None) -> list[Path]:
         """A config, and its tile table if it runs our kernels on a GPU."""
-        job, table = self.job, None
+        job, trial, table = self.job, scored.trial, None
         if job.environment.gpu and job.given.capabilities.runs_our_runtime:
             table = "tiles.json" if name == "best" else f"{name}-tiles.json"
-        file = write(job.config.out / f"{name}.yaml", best_yaml(trial.config, job.given, table, name, caveat))
+        text = best_yaml(trial.config, job.given, table, name, caveat, scored.settings.changes())
+        file = write(job.config.out / f"{name}.yaml", text)
         tuned_here = dict(set(as_tiles(self.tuning.tile_plan.kept, ())) & set(trial.tiles))
         return [file, job.write_tiles(trial.tiles, tuned_here, table)] if table else [file]
 

@@ -1,0 +1,30 @@
+"""What every architecture in the table must do."""
+
+import pytest
+import torch
+
+from servetune.runtime.engine.builder import EngineBuilder, build_engine
+from servetune.runtime.engine.spec import EngineSettings, EngineSpec, GemmSpec, ModelSpec
+from servetune.runtime.models.source import FAMILIES
+from servetune.runtime.models.teacher_forcing import run_over
+from tiny_models import generate, random_prompts, reference_model, transformers_greedy
+
+PROMPTS = random_prompts(3, longest=20)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_model_serves_from_a_spec_and_matches_its_outline(model_type, checkpoints, monkeypatch):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    path = str(checkpoints(model_type))
+    spec = EngineSpec(ModelSpec(path), EngineSettings(context=32, graph_sizes=(4,)))
+    assert generate(build_engine(spec), PROMPTS, 8) == transformers_greedy(reference_model(path), PROMPTS, 8)
+
+    builder = EngineBuilder(ModelSpec(path, quantization="mxfp8", random_weights=True))
+    model, source = builder.model, builder.source
+    outline, size = source.outline(source.placement(torch.float32, torch.device("meta"), "mxfp8"))
+    assert (outline.kv_groups, outline.gemms()) == (model.kv_groups, model.gemms())
+    assert size > sum(shape.matrix_bytes * count for shape, count in model.gemms().items()) > 0
+    tokens = torch.tensor([[1, 2, 3]], dtype=torch.int32)
+    hidden, taps = run_over(model, tokens, builder.gemms(GemmSpec()).eager, model.dtype, taps=(0, 2))
+    assert [tensor.shape for tensor in (hidden, *taps)] == [(1, 3, source.config.hidden_size)] * 3
+    assert torch.equal(taps[0][0], model.embedding(tokens[0]))
