@@ -136,9 +136,7 @@ def test_the_gpu_the_shape_and_the_mode_limit_the_designs(name, k, plain, with_m
 def test_the_check_of_a_new_gpu_names_a_wrong_result(monkeypatch, device, dtype):
     check_afresh = partial(default_tiles_fault.__wrapped__, GPUS["A100"], dtype, device)
     assert check_afresh() is None
-    monkeypatch.setattr(
-        "servetune.kernels.bench.gemm_trial.gemm_triton", lambda *args: gemm_triton(*args) * 1.02
-    )
+    monkeypatch.setattr("servetune.kernels.gemm.checks.gemm_triton", lambda *args: gemm_triton(*args) * 1.02)
     assert "failed on A100 with WrongResult" in check_afresh()
 
 

@@ -79,7 +79,7 @@ def test_a_resumed_study_keeps_the_knobs_that_it_began_with(modelled, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("device", "arguments", "changed"),
+    ("machine", "arguments", "changed"),
     [
         ("Modelled CPU", ["model.quantization=nvfp4"], ["gemm_kernel", "grouped_kernel"]),
         ("Modelled GPU", ["model.quantization=none"], ["gemm_kernel", "grouped_kernel"]),
@@ -87,11 +87,11 @@ def test_a_resumed_study_keeps_the_knobs_that_it_began_with(modelled, monkeypatc
         ("Modelled GPU", ["model.quantization=nvfp4", "gemm.backend=native"], ["gemm_kernel"]),
     ],
 )
-def test_a_kernel_binds_no_study_that_did_not_run_it(device, arguments, changed, modelled, result):
-    modelled.set(device=device)
+def test_a_kernel_binds_no_study_that_did_not_run_it(machine, arguments, changed, modelled, result):
+    modelled.set(device=machine)
     modelled("tune", *STUDY, *arguments)
     before, calls = result("run"), modelled.entries()
-    modelled.set(device=device, versions=dict.fromkeys(changed, "changed"))
+    modelled.set(device=machine, versions=dict.fromkeys(changed, "changed"))
     modelled("tune", *STUDY, *arguments)
     assert (result("run")["trials"], modelled.entries()) == (before["trials"], calls)
 
