@@ -8,6 +8,7 @@ fault: none
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: null
   dtype: auto
   quantization: auto
   random_weights: false
@@ -16,6 +17,7 @@ model:
 draft:
   name: auto
   path: null
+  revision: null
   length: 3
   kv: separate
   layer_ids: null

@@ -40,7 +40,7 @@ def warnings_of(result: Result) -> list[str]:
         environment.caveat,
         environment.weights == "random" and "The weights are random. Only the timings mean anything.",
     )
-    return [warning for warning in found if warning]
+    return [*(warning.text for warning in result.warnings), *(label for label in found if label)]
 
 
 def decision_of(result: Result, folder: Path) -> Decision | None:

@@ -25,7 +25,7 @@ def search_charts(result: TuneResult) -> Iterator[Chart]:
     if shares := result.importance:
         trace = bars(list(shares.values()), [name.replace("_", " ") for name in shares], orientation="h")
         axes = {"title": "importance", "tickformat": ".0%"}, {"title": "", "autorange": "reversed"}
-        caption = f"PED-ANOVA: what sets the best trials apart. From {len(trials)} trials, so it is rough."
+        caption = f"The variation that only this knob explains. From {len(trials)} trials, so it is rough."
         yield Chart("Parameter importance", caption, plotly_figure([trace], *axes))
 
 

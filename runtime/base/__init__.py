@@ -1,1 +1,1 @@
-"""What every layer may raise."""
+"""What every layer may raise or warn of."""

@@ -30,6 +30,7 @@ class Drafter(Protocol):
     taps: tuple[int, ...]  # the target layers whose input it reads
     kv_groups: Mapping[str, KVGeometry]
     grouped_query: bool
+    context_limit: int  # the positions that it was trained for
 
     def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
         """int32 [rows, length] target token ids. It may write KV up to `length` past the kept lengths."""

@@ -50,7 +50,7 @@ def outline(spec: DraftSpec, target_config: Any) -> DrafterOutline:
 
 def _files_of(spec: DraftSpec) -> ModelFiles:
     if spec.path:
-        return ModelFiles(spec.path, "draft.path")
+        return ModelFiles(spec.path, "draft.path", spec.revision)
     return ModelFiles(str(Path(__file__).with_name("heads") / spec.name), f"draft={spec.name}")
 
 
@@ -66,7 +66,7 @@ class Eagle3:
         self.config = config = read_head_config(files, target_config, taps)
         layer, width = config.layer, target_config.hidden_size
         hidden, dim = layer.hidden_size, head_dim(layer)
-        self.taps = config.taps
+        self.taps, self.context_limit = config.taps, int(layer.max_position_embeddings)
         self.kv_groups = _kv_groups(layer)
         self.grouped_query: bool = layer.num_key_value_heads < layer.num_attention_heads
 

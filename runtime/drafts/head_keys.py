@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from servetune.runtime.base.notices import RunWarning
+
 # Marks a head whose matrices are int8 with a scale for each row, and whose lm_head is the target's rows.
 COMPACT_KEY, COMPACT_FORMAT = "servetune_compact_format", 1
 _TAPS_KEY, _NESTED_KEY = "eagle_aux_hidden_state_layer_ids", "eagle_config"
@@ -18,3 +20,11 @@ def with_taps(stored: Mapping[str, Any], taps: Sequence[int]) -> dict[str, Any]:
     """In both places: vLLM reads the first, and SGLang the nested one."""
     nested = {**(stored.get(_NESTED_KEY) or {}), _TAPS_KEY: [index - 1 for index in taps]}
     return {**stored, _TAPS_KEY: list(taps), _NESTED_KEY: nested}
+
+
+def head_context_warning(longest_request: int, limit: int) -> RunWarning:
+    return RunWarning(
+        "head_context",
+        f"Requests reach {longest_request} tokens, and the draft head's max_position_embeddings is {limit}. "
+        "Acceptance may fall past that position. Use a head that was trained on longer contexts.",
+    )

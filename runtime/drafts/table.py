@@ -15,3 +15,4 @@ class DraftSpec:
     name: str
     path: str | None = None  # a hub id or a folder
     layer_ids: tuple[int, ...] | None = None  # the target layers to read, if not the drafter's own choice
+    revision: str | None = None  # of a hub id

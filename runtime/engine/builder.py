@@ -1,5 +1,6 @@
 """From an `EngineSpec` to an engine."""
 
+import atexit
 import gc
 import math
 
@@ -30,12 +31,13 @@ class EngineBuilder:
     """One rank's weights, which stay loaded for all the engines that are built on them."""
 
     def __init__(self, spec: ModelSpec, ranks: Ranks | None = None) -> None:
-        self.source = source = ModelSource(spec.path, spec.random_weights, spec.layers)
+        self.source = source = ModelSource(spec.path, spec.random_weights, spec.layers, spec.revision)
         dtype, device = getattr(torch, spec.dtype), torch.device(spec.device)
         self.model = source.load(source.placement(dtype, device, spec.quantization, ranks), spec.seed)
         self._drafters: dict[DraftSpec, Drafter] = {}
         gc.collect()
         gc.freeze()  # a full collection over transformers' modules would stall a step for 100 ms or more
+        atexit.register(gc.unfreeze)  # or Triton reports what was frozen as leaked
 
     def drafter(self, spec: DraftSpec | None) -> Drafter | None:
         if spec is None:

@@ -27,6 +27,7 @@ class ModelSpec:
     random_weights: bool = False
     layers: int | None = None  # only the first so many
     seed: int = 0  # of random weights
+    revision: str | None = None  # of a hub id
 
 
 @dataclass(frozen=True)

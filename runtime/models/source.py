@@ -7,10 +7,11 @@ from transformers import AutoConfig
 
 from servetune.kernels.shapes.gemm import Format, Quantization
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import RunWarning
 from servetune.runtime.models import llama, minimax_m3
 from servetune.runtime.models.base import Model
 from servetune.runtime.parallel.ranks import Ranks
-from servetune.runtime.weights.checkpoint import CheckpointWeights, open_safetensors
+from servetune.runtime.weights.checkpoint import CheckpointWeights, StoredTensors, open_safetensors
 from servetune.runtime.weights.files import ModelFiles
 from servetune.runtime.weights.names import by_our_names
 from servetune.runtime.weights.shards import Placement, RandomWeights, ShapesOnly
@@ -22,9 +23,12 @@ FAMILIES: dict[str, Any] = {name: family for family in (llama, minimax_m3) for n
 
 
 class ModelSource(ModelText):
-    def __init__(self, path: str, random_weights: bool = False, layers: int | None = None) -> None:
+    def __init__(
+        self, path: str, random_weights: bool = False, layers: int | None = None, revision: str | None = None
+    ) -> None:
         """With `layers`, only the first so many."""
-        super().__init__(path, random_weights)
+        super().__init__(path, random_weights, revision)
+        self._has_untied_head = False
         self._random_weights = random_weights
         self.config = config = checked_config(self._stored, self._files)
         self._family = FAMILIES[config.model_type]
@@ -58,6 +62,8 @@ class ModelSource(ModelText):
         if self._random_weights:
             return self._family.load(self.config, RandomWeights(placement, seed))
         stored = by_our_names(open_safetensors(self._files))
+        if self.config.tie_word_embeddings and _stores_another_head(stored):  # as transformers does
+            self.config.tie_word_embeddings, self._has_untied_head = False, True
         return self._family.load(
             self.config, CheckpointWeights(placement, self._files, stored, self.stored_as != "none")
         )
@@ -67,8 +73,23 @@ class ModelSource(ModelText):
         weights = ShapesOnly(placement)
         return self._family.load(self.config, weights), weights.nbytes
 
+    def warnings(self) -> list[RunWarning]:
+        text = (
+            f"{self._files.path} sets tie_word_embeddings, but stores an lm_head that differs from its "
+            "embeddings. servetune, transformers and vLLM 0.35 use that head, while vLLM 0.26 and SGLang "
+            "ignore it. Set tie_word_embeddings to false in its config.json."
+        )
+        return super().warnings() + ([RunWarning("untied_head", text)] if self._has_untied_head else [])
+
     def _setting(self, name: str) -> Any:
         return getattr(self.config, name)
+
+
+def _stores_another_head(stored: StoredTensors) -> bool:
+    if not {"lm_head.weight", "model.embed_tokens.weight"} <= stored.keys():
+        return False
+    head, embeddings = stored["lm_head.weight"](), stored["model.embed_tokens.weight"]()
+    return not torch.equal(head.to(embeddings.dtype), embeddings)
 
 
 def checked_config(stored: dict[str, Any], files: ModelFiles) -> Any:

@@ -37,7 +37,9 @@ class MisreadsInSmallGraphs(Engine):
     def _capture(self, program: StepProgram) -> DecodeGraphs:
         drafter = program.drafter
         if drafter and drafter.grouped_query:
-            misreading = _Misreading(drafter, drafter.taps, drafter.kv_groups, drafter.grouped_query)
+            misreading = _Misreading(
+                drafter, drafter.taps, drafter.kv_groups, drafter.grouped_query, drafter.context_limit
+            )
             program = replace(program, drafter=misreading)
         return super()._capture(program)
 
@@ -48,6 +50,7 @@ class _Misreading:
     taps: tuple[int, ...]
     kv_groups: Mapping[str, KVGeometry]
     grouped_query: bool
+    context_limit: int
 
     def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
         if len(verified.last_kept) <= 2:

@@ -34,7 +34,9 @@ class ModelText(StoredConfig):
         from transformers import AutoTokenizer  # seconds, which token ids do not need
 
         try:
-            return AutoTokenizer.from_pretrained(self._files.path, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(
+                self._files.path, revision=self._files.commit, trust_remote_code=False
+            )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise BadInput(
                 f"model.path: the tokenizer of {self._files.path} cannot be loaded ({error}). Fetch it again."

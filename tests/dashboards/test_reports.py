@@ -36,7 +36,7 @@ TUNE_CHARTS = [
 def study(modelled):
     modelled.set(device="Modelled GPU")
     budget = [
-        "search.trials=12",
+        "search.trials=20",
         "search.tile_trials=2",
         "search.finalists=1",
         "search.confirm_repeats=2",

@@ -14,18 +14,12 @@ from pathlib import Path
 from servetune.kernels.gemm.rules import why_illegal
 from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.processes.loop import answer_calls
-from servetune.tuner.processes.services import (
-    Checkpoint,
-    DeviceService,
-    ServingService,
-    TextService,
-    TileService,
-)
+from servetune.tuner.processes.services import DeviceService, ServingService, TextService, TileService
 from servetune.tuner.search.serving.knobs import default_settings
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, GemmUse, KVUse, Measurement, RequestRecord, Steps
 from servetune.tuner.trials.timings import GroupedSpeed, Replay, SizeCost
-from servetune.tuner.trials.trial import Loaded
+from servetune.tuner.trials.trial import Checkpoint, Loaded
 from some_gpus import H100
 
 GEMMS = ((Shape(1, 4096, 4096), 1), (Shape(1, 24576, 4096), 1))
@@ -86,7 +80,10 @@ class Host(DeviceService, TextService, ServingService, TileService):
         return [self.settings.get("gpu_id") or str(os.getpid())]
 
     def checkpoint(self, model):
-        return Checkpoint("none", "modelled")
+        return Checkpoint("none", "modelled", model.revision or self.settings.get("commit"))
+
+    def head_commit(self, draft):
+        return None
 
     def conversations(self, config):
         raise NotImplementedError

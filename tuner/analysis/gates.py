@@ -9,9 +9,10 @@ import numpy as np
 from scipy import stats
 
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
-from servetune.tuner.analysis.reference import Counts
+from servetune.tuner.analysis.reference import Counts, Reference, counts_of
 from servetune.tuner.config.sections.limits import GatesConfig
 from servetune.tuner.trials.findings import Gate, Metrics
+from servetune.tuner.trials.measurement import Measurement
 
 _MIN_CONVERSATIONS = 3
 _MIN_ROUNDS = 12
@@ -38,6 +39,20 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
 
 def is_fixed(gate: Gate) -> bool:
     return gate.name in GatesConfig.model_fields
+
+
+def gates_against(reference: Reference, config: GatesConfig, run: Measurement) -> list[Gate]:
+    """A server that drafts less than it did, or not at all, has regressed. It is no fault of the input."""
+    counts = counts_of(run)
+    drafted, should_draft = (any(map(_has_rounds, side)) for side in (counts, reference.requests))
+    length = run.draft_length if drafted or not should_draft else 0
+    if length == reference.draft_length:
+        return paired_gates(config, counts, reference.requests)
+    return [Gate("draft_length", False, length, reference.draft_length, reference.draft_length)]
+
+
+def _has_rounds(request: Counts) -> bool:
+    return bool(request.rounds or (request.tally and request.tally.rounds))
 
 
 def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence[Counts]) -> list[Gate]:

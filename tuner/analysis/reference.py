@@ -1,11 +1,13 @@
 """reference.json: a run's per-request counts, for a later run to be tested against."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import RunWarning
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.base.fields import Frozen
 from servetune.tuner.base.files import read_text
@@ -61,7 +63,7 @@ def conditions_of(config: Config, prompts_digest: str, draft_length: int | None)
 class Reference(Frozen):
     format: Literal[1]
     conditions: dict[str, Any]
-    made_with: dict[str, str]  # for the reader only
+    made_with: dict[str, str]  # none of it must match
     fault: str
     passed: bool
     requests: tuple[Counts, ...]
@@ -81,6 +83,8 @@ class Reference(Frozen):
                 "backend": measurement.environment.backend,
                 "device": measurement.environment.device,
                 "dtype": config.model.dtype,
+                **({"model_commit": config.model.revision} if config.model.revision else {}),
+                **({"draft_commit": config.draft.revision} if config.draft.revision else {}),
             },
             fault=config.fault,
             passed=passed,
@@ -99,6 +103,21 @@ class Reference(Frozen):
                 return reference
             cause = "failed its gates" if reference.fault == "none" else f"ran with fault={reference.fault}"
         raise BadInput(f"gates.reference: {file} {cause}. Name the folder of a healthy `measure` run.")
+
+    @property
+    def draft_length(self) -> int:
+        return int(self.conditions.get("draft.length", 0))
+
+    def moved_checkpoints(self, config: Config) -> Iterator[RunWarning]:
+        """Another checkpoint is a choice of the user's. The same name with other weights may not be."""
+        for name, source in (("model", config.model), ("draft", config.draft)):
+            theirs = self.made_with.get(f"{name}_commit")
+            if theirs and self.made_with.get(name) == source.path and source.revision not in (None, theirs):
+                yield RunWarning(
+                    "other_revision",
+                    f"gates.reference was made with the commit {theirs} of {source.path}, and this run has "
+                    f"{source.revision}. Set {name}.revision={theirs} to run the same weights.",
+                )
 
     def check_comparable(self, conditions: dict[str, Any]) -> None:
         for key, value in conditions.items():

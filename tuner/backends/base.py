@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from servetune.kernels.shapes.gemm import Quantization
 from servetune.tuner.analysis.comparison import config_difference
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.timings import SizeCost
-from servetune.tuner.trials.trial import Loaded, Progress, Trial
+from servetune.tuner.trials.trial import Checkpoint, Loaded, Progress, Trial
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,17 @@ class Backend(ABC):
             self._loaded[key] = self.load(config)
         return self._loaded[key]
 
-    def stored_as(self, model: ModelConfig) -> Quantization:
-        """Checks the model's config, and says how its checkpoint is stored."""
-        return "none"
+    def checkpoint(self, model: ModelConfig) -> Checkpoint:
+        """It checks the model's config, and reads no weights."""
+        return Checkpoint()
+
+    def head_commit(self, draft: DraftConfig) -> str | None:
+        """None unless draft.path is a hub id."""
+        return None
+
+    def unload(self) -> None:
+        """Frees whatever its loaded configs hold."""
+        self._loaded.clear()
 
     def cannot_vary(self, first: Config, other: Config) -> str | None:
         """Why a change from one config to the other cannot be tried here."""

@@ -5,23 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.capabilities import OUR_RUNTIME
 from servetune.tuner.backends.pool import Pool
 from servetune.tuner.base.console import say
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.processes.calls import Call, call_of
 from servetune.tuner.processes.services import DeviceService, ServingService, TextService, TrainingService
 from servetune.tuner.processes.worker import Worker, WorkerFault, WorkerGone, WorkerHandle, WorkerLost
 from servetune.tuner.trials.failure import Failure, RunFailed
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.timings import SizeCost
-from servetune.tuner.trials.trial import Loaded, Progress, Trial
+from servetune.tuner.trials.trial import Checkpoint, Loaded, Progress, Trial
 
 _MOST_LOSSES = 3
 
@@ -35,6 +34,7 @@ class BuiltinBackend(Backend):
         self._worker = worker
         self._timeout_s = timeout_s
         self._set_up_steps: list[Callable[[], object]] = []  # a replacement worker takes them again
+        self._loads: list[Call[Any]] = []  # and these after them
 
     def claim_device(self, wanted: str) -> Environment:
         claim = call_of(DeviceService.claim, wanted)
@@ -59,8 +59,11 @@ class BuiltinBackend(Backend):
             self._on_a_ready_worker(lock)
             self._set_up_steps.append(lock)
 
-    def stored_as(self, model: ModelConfig) -> Quantization:
-        return self.ask(call_of(TextService.checkpoint, model)).stored_as
+    def checkpoint(self, model: ModelConfig) -> Checkpoint:
+        return self.ask(call_of(TextService.checkpoint, model))
+
+    def head_commit(self, draft: DraftConfig) -> str | None:
+        return self.ask(call_of(TextService.head_commit, draft))
 
     def load(self, config: Config) -> Loaded:
         self.lock_gpus(config)
@@ -79,6 +82,12 @@ class BuiltinBackend(Backend):
         texts = self.ask(call_of(TextService.decode, model, outputs))
         return texts or [None] * len(outputs)
 
+    def unload(self) -> None:
+        """Only a new process gives all memory back."""
+        super().unload()
+        self._loads.clear()
+        self._worker.stop()
+
     def close(self) -> None:
         self._worker.close()
 
@@ -89,7 +98,7 @@ class BuiltinBackend(Backend):
     def set_up(self, call: Call[_Answer]) -> _Answer:
         """As `ask`. A replacement worker gets the call too, so that no deadline has to allow for it."""
         answer = self.ask(call)
-        self._set_up_steps.append(partial(self._worker.call, call))
+        self._loads.append(call)
         return answer
 
     def attempt(self, call: Call[_Answer], progress: Progress | None = None) -> _Answer | Failure:
@@ -109,6 +118,8 @@ class BuiltinBackend(Backend):
                 if not self._worker.running:
                     for step in self._set_up_steps:
                         step()
+                    for load in self._loads:
+                        self._worker.call(load)
                 return work()
             except WorkerFault as fault:
                 raise RunFailed(str(fault)) from None

@@ -48,6 +48,12 @@ class RayWorker:
     def lock_gpus(self, ids: Sequence[str]) -> None:
         self._answer(self._started().lock_gpus.remote(ids))
 
+    def stop(self) -> None:
+        """The actor stays, and keeps its GPUs."""
+        if self._actor:
+            self._answer(self._actor.stop.remote())
+        self.running = False
+
     def close(self) -> None:
         if self._actor:
             ray.kill(self._actor)

@@ -6,6 +6,7 @@ from servetune.tuner.base.urls import URL_KEYS
 _COMMAND_KEYS = ("backend.command", "backend.flags")
 _TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
+    *("model.revision", "draft.revision"),
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
     *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
     *("backend.model", "backend.version", *_COMMAND_KEYS),

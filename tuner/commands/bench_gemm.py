@@ -107,7 +107,7 @@ def _prepare(quantization: str, backend: BuiltinBackend, config: Config) -> Load
 
 def _of_the_model(backend: BuiltinBackend, config: Config, quantization: str) -> Gemms:
     """One rank's. An unquantised checkpoint is taken in MXFP8, unless the config says otherwise."""
-    stored_as = backend.stored_as(config.model)
+    stored_as = backend.checkpoint(config.model).stored_as
     if quantization == "auto":
         quantization = "mxfp8" if stored_as == "none" else stored_as
     if gemms := backend.ask(call_of(TileService.gemms, config.changed({"model.quantization": quantization}))):

@@ -11,6 +11,7 @@ from servetune.tuner.analysis.gates import fixed_gates, junit_xml
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.base import Backend
 from servetune.tuner.backends.table import BACKENDS
+from servetune.tuner.base.console import progress_bar
 from servetune.tuner.base.files import write
 from servetune.tuner.base.text import as_typed, suggestion
 from servetune.tuner.config.given import GivenConfig
@@ -75,6 +76,8 @@ def run(invocation: Invocation) -> None:
         trials = [(side.name, _trial(job, side)) for side in sides]
         measured = job.measure_in_turns(trials, job.config.compare.repeats, "compare")
         runs = [succeeded(repeats, "The comparison") for repeats in measured]
+        if job.backend.capabilities.measures_memory and _hold_memory_apart(sides):
+            runs = [_with_own_memory(job, *side, repeats) for side, repeats in zip(trials, runs, strict=True)]
         gates = [
             replace(gate, name=f"{side.name}: {gate.name}")
             for side, repeats in zip(sides, runs, strict=True)
@@ -136,8 +139,30 @@ def _trial(job: Job[Any], side: _Side) -> Trial:
     if side.config.fault != job.config.fault and side.config.fault != "none":
         job.note(f"{side.name} injects a deliberate defect.")
     if str(job.config.compare.key).startswith("gemm.") and not side.loaded.gemms:
-        job.note("The model has no quantised layer, so all sides run alike. Use model.quantization=mxfp8.")
+        job.warn(
+            "no_effect",
+            "The model has no quantised layer, so all sides run alike. Use model.quantization=mxfp8.",
+        )
     return Trial(side.config, checked_tiles(job, side.config, given, side.loaded).tiles)
+
+
+def _hold_memory_apart(sides: Sequence[_Side]) -> bool:
+    """Whether a side keeps weights or a context role loaded that another side has no use for."""
+    held = {(s.config.model, s.config.draft.name, s.config.draft.path, s.config.parallel) for s in sides}
+    return len(held) > 1 or any(side.config.arm.name == "disaggregated" for side in sides)
+
+
+def _with_own_memory(
+    job: Job[Any], name: str, trial: Trial, repeats: Sequence[Measurement]
+) -> list[Measurement]:
+    """The sides took turns with all of them loaded, so this one runs once more by itself."""
+    job.backend.unload()
+    with progress_bar(f"Memory of {name} alone") as progress:
+        alone = succeeded(
+            job.run_trial(f"memory: {name}", "memory", trial, progress), f"The run of {name} alone"
+        )
+    own = {"memory_gb": alone.figures["memory_gb"]}
+    return [replace(run, figures=run.figures | own) for run in repeats]
 
 
 def _described(

@@ -52,7 +52,7 @@ def run(invocation: Invocation) -> None:
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
     moved = "model.path" in changes and Path(config.model.path).is_dir()
-    stored_as = StoredConfig(config.model.path).stored_as if moved else source.result.stored_as
+    stored_as = StoredConfig(config.model.path).format_name if moved else source.result.stored_as
     deployment = Deployment(config, None, stored_as, source.result.model_type)
     expand = partial(expand_head, config if moved else source.config)
     export = export_for(

@@ -53,7 +53,7 @@ _ON_CUDA_BY_WORKLOAD: dict[str, dict[str, Any]] = {
 }
 
 
-def settle(given: Mapping[str, Any], offered: Offered, device: str, stored_as: Quantization) -> Config:
+def settle(given: Mapping[str, Any], offered: Offered, device: str, stored_as: str) -> Config:
     tree = Tree(copy.deepcopy(dict(given)))
     for key in URL_KEYS:
         check_url(key, tree.get(key))
@@ -68,6 +68,9 @@ def settle(given: Mapping[str, Any], offered: Offered, device: str, stored_as: Q
     if type(tree.get("search.study")) is int:  # YAML reads `study: 7` as a number
         tree.set("search.study", str(tree.get("search.study")))
     config = validate(tree.values, automatic)
+    if config.draft.length == 0:  # so that a sweep over lengths can hold its own baseline
+        tree.values["draft"] |= {"name": "none", "path": None, "revision": None}
+        config = validate(tree.values)
     check_combinations(config, capabilities)
 
     tree.values["workload"] |= _fitted_workload(config, capabilities, unset)
@@ -90,7 +93,7 @@ def _choose_backend(tree: Tree, offered: Offered) -> Capabilities:
     return offered.backends[name or "builtin"](has_url)
 
 
-def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: Quantization) -> Collection[str]:
+def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -> Collection[str]:
     """Replaces each `auto`, and returns the keys that take it."""
     random_weights, ep = tree.get("model.random_weights"), tree.get("parallel.ep")
     workload = "file" if tree.get("workload.path") else "synthetic" if random_weights else "gsm8k"
@@ -105,7 +108,9 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: Quanti
     quantization, goodput = tree.get("model.quantization"), tree.get("goodput")
     is_default_model = tree.get("model.path") == BUNDLED_HEADS_TARGET
     has_bundled_head = is_default_model and not random_weights and capabilities.serves_the_config
-    quantized = "mxfp8" if stored_as == "none" else stored_as
+    if quantization not in ("auto", None):  # only `auto` may become a format that our runtime lacks
+        check_choice("model.quantization", quantization, get_args(Quantization), takes_auto=True)
+    quantized = "nvfp4" if stored_as == "nvfp4" else "mxfp8"
     automatic = _BY_DEVICE[device] | {
         "device": device,
         "draft.name": "eagle3" if tree.get("draft.path") else "gqa" if has_bundled_head else "none",

@@ -1,5 +1,7 @@
 """Keys that are each valid, but not together."""
 
+from pathlib import Path
+
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
@@ -17,6 +19,9 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
         raise BadInput("workload.path and workload=file go together. Set both, or neither.")
     if (config.draft.name == "eagle3") != (config.draft.path is not None):
         raise BadInput("draft.path and draft=eagle3 go together. Set both, or neither.")
+    for section, source in (("model", config.model), ("draft", config.draft)):
+        if source.revision and not (source.path and not Path(source.path).is_dir()):
+            raise BadInput(f"{section}.revision needs a hub id in {section}.path. Name one, or use null.")
     if config.model.layers and not config.model.random_weights:
         raise BadInput(
             "model.layers: a part of a model serves only for timing. Add model.random_weights=true."

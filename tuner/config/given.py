@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from servetune.kernels.shapes.gemm import Quantization
 from servetune.tuner.base.text import flatten
 from servetune.tuner.config.auto import settle
 from servetune.tuner.config.capabilities import Offered
@@ -25,7 +24,7 @@ class GivenConfig:
         backend = self.provisional.backend
         self.capabilities = offered.backends[backend.name](bool(backend.url))
 
-    def settled(self, device: str, stored_as: Quantization) -> Config:
+    def settled(self, device: str, stored_as: str) -> Config:
         """The config that runs, on this device and a checkpoint that is stored so."""
         return settle(self._values, self._offered, device, stored_as)
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from servetune.kernels.shapes.gemm import Quantization
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import ParallelConfig
 from servetune.tuner.exports.heads import Head
@@ -32,7 +31,7 @@ class Role:
 class Deployment:
     config: Config
     head: Head | None
-    stored_as: Quantization
+    stored_as: str
     model_type: str | None = None
     port: int = 8000
 

@@ -11,6 +11,7 @@ from servetune.kernels.gemm.tile_table import BadTable, Entry, Origin, TileTable
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.kernels.shapes.gemm import Activations, Shape
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.base.files import read_text
 from servetune.tuner.config.sections.serving import GemmConfig
 from servetune.tuner.trials.measurement import Environment
@@ -20,7 +21,7 @@ from servetune.tuner.trials.measurement import Environment
 class GivenTiles:
     tiles: Tiles = ()
     foreign: Mapping[Shape, Origin] = field(default_factory=dict)  # those that were not tuned here
-    notes: Sequence[str] = ()
+    notes: Sequence[Notice] = ()
 
 
 class TileSource:
@@ -48,11 +49,20 @@ def read_tile_table(path: Path) -> TileTable:
 def usable_tiles(table: TileTable, activations: Activations, environment: Environment) -> GivenTiles:
     """The tiles that can run here, and what the user should know about the table."""
     if environment.gpu is None:
-        return GivenTiles(notes=["gemm.tiles is not used: tiles apply only to our own runtime on a GPU."])
-    tiles, foreign, notes, differences = {}, {}, [], Counter[str]()
+        return GivenTiles(
+            notes=[
+                RunWarning(
+                    "tiles_unused", "gemm.tiles is not used: tiles apply only to our own runtime on a GPU."
+                )
+            ]
+        )
+    tiles, foreign, differences = {}, {}, Counter[str]()
+    notes: list[Notice] = []
     for entry in table.entries:
         if reason := why_illegal(entry.tile, entry.shape, activations, environment.gpu):
-            notes.append(f"{entry.shape} runs on its default tile, since {reason}.")
+            notes.append(
+                RunWarning("tiles_unused", f"{entry.shape} runs on its default tile, since {reason}.")
+            )
             continue
         tiles[entry.shape] = entry.tile
         origin = entry.tuned_with or table.origin

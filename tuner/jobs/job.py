@@ -14,6 +14,7 @@ from servetune.dashboards.terminal import summary
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.pool import AnyBackend, Pool
 from servetune.tuner.base.console import progress_bar, results, say
@@ -33,6 +34,7 @@ from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.base import RESULT_FORMAT, EnvironmentLabels, Result, ResultHeader
 from servetune.tuner.trials.trial import Loaded, Progress, Trial
 
+_LONGEST_TAG = 5000
 _MEASUREMENT = TypeAdapter(Measurement)
 
 _Value = TypeVar("_Value")
@@ -57,6 +59,7 @@ class Job(Generic[AnyBackend]):
     study: StudyRecord | None = None  # of a command that can be resumed
     given_tiles: GivenTiles = field(default_factory=GivenTiles)
     notes: list[str] = field(default_factory=list)
+    warnings: list[RunWarning] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -77,12 +80,23 @@ class Job(Generic[AnyBackend]):
         limit = self.config.search.timeout_s
         return (time.monotonic() - self.started) / limit if limit else 0.0
 
-    def note(self, *messages: str) -> None:
-        """Tells the user now, and keeps it in the result."""
-        for message in messages:
-            if message not in self.notes:
-                say(message, "yellow")
-                self.notes.append(message)
+    def note(self, *notices: Notice) -> None:
+        """Tells the user now, and keeps it in the result. A warning is also a tag in MLflow."""
+        for notice in notices:
+            text = notice if isinstance(notice, str) else notice.text
+            if text in self.notes:
+                continue
+            self.notes.append(text)
+            if isinstance(notice, str):
+                say(text, "yellow")
+                continue
+            say(f"Warning ({notice.code}): {text}", "bold yellow")
+            self.warnings.append(notice)
+            alike = (warning.text for warning in self.warnings if warning.code == notice.code)
+            self.tracked.tag(f"warning.{notice.code}", " ".join(alike)[:_LONGEST_TAG])
+
+    def warn(self, code: str, text: str) -> None:
+        self.note(RunWarning(code, text))
 
     def relabel(self, **labels: object) -> None:
         self.labels = self.labels.model_copy(update=labels)
@@ -176,7 +190,7 @@ class Job(Generic[AnyBackend]):
                 (name, trial), step = sides[index], StudyStep(stage, trials, (repeat, index))
                 outcome = self.measure_once(step, f"{stage} {repeat}: {name}", trial, report)
                 if isinstance(outcome, Failure) and self.study:
-                    self.note(f"{name} is left out, since its {stage} run {outcome}.")
+                    self.warn("run_failed", f"{name} is left out, since its {stage} run {outcome}.")
                     failures[index] = outcome
                 else:
                     runs[index].append(succeeded(outcome, f"Repeat {repeat} of {name}"))
@@ -198,6 +212,7 @@ class Job(Generic[AnyBackend]):
             stored_as=self.loaded.stored_as,
             model_type=self.loaded.model_type,
             notes=self.notes,
+            warnings=self.warnings,
             mlflow_run_id=self.tracked.id,
         )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.acceptance import breakdown
-from servetune.tuner.analysis.gates import fixed_gates, junit_xml, paired_gates
+from servetune.tuner.analysis.gates import fixed_gates, gates_against, junit_xml, paired_gates
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
 from servetune.tuner.backends.base import Backend
@@ -106,8 +106,7 @@ class Judge:
         """With `control`, a job that has no reference measures one of its own."""
         gates = fixed_gates(trial.config.gates, derive(measurement))
         if self.reference:
-            self.reference.check_comparable({"draft.length": measurement.draft_length})
-            gates += paired_gates(trial.config.gates, counts_of(measurement), self.reference.requests)
+            gates += gates_against(self.reference, trial.config.gates, measurement)
         elif control and measurement.draft_length:
             gates += paired_gates(trial.config.gates, counts_of(measurement), self.control(trial, backend))
         return Judged(trial, measurement, gates)
@@ -120,8 +119,11 @@ class Judge:
         is_tested = (
             any(gate.name == "acceptance_length" for gate in judged.gates) or not measurement.draft_length
         )
-        if self.reference and not is_tested:
-            job.note("The run has too few requests or rounds to test its acceptance against the reference.")
+        if self.reference and not is_tested and not judged.failed:
+            job.warn(
+                "few_rounds",
+                "The run has too few requests or rounds to test its acceptance against the reference.",
+            )
         provisional = not (self.reference and is_tested)
         reference = Reference.of(config, job.loaded.prompts_digest, measurement, not judged.failed)
         written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
@@ -166,9 +168,11 @@ def open_judged_job(invocation: Invocation, plan: JobPlan) -> Iterator[tuple[Job
         loaded = backend.load_once(config)
         if reference:
             # A backend with settings of its own shows its draft length only once it has been measured.
-            length = config.draft.tokens if backend.capabilities.serves_the_config else None
+            can = backend.capabilities
+            length = None if can.counts_drafts and not can.serves_the_config else config.draft.tokens
             reference.check_comparable(conditions_of(config, loaded.prompts_digest, length))
         return loaded
 
     with open_job(invocation, plan, prepare) as job:
+        job.note(*reference.moved_checkpoints(job.config) if reference else ())
         yield job, Judge(job, reference)

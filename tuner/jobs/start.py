@@ -28,7 +28,7 @@ from servetune.tuner.tracking.outbox import Outbox
 from servetune.tuner.tracking.runs import TrackedRun, tracked_run
 from servetune.tuner.trials.measurement import Environment
 from servetune.tuner.trials.results.base import EnvironmentLabels
-from servetune.tuner.trials.trial import Loaded, Trial
+from servetune.tuner.trials.trial import Checkpoint, Loaded, Trial
 
 CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
 _LONGEST_RUN_NAME = 200
@@ -93,9 +93,13 @@ def open_job(
 
 
 def settled_on(backend: Backend, given: GivenConfig, loads_model: bool = True) -> Config:
-    """The one place where `auto` takes the values that a job runs with."""
-    stored_as = backend.stored_as(given.provisional.model) if loads_model else "none"
-    return given.settled(backend.environment.device_type, stored_as)
+    """The one place where `auto` takes the values that a job runs with, and a hub id its commit."""
+    model, draft = given.provisional.model, given.provisional.draft
+    checkpoint = backend.checkpoint(model) if loads_model else Checkpoint()
+    config = given.settled(backend.environment.device_type, checkpoint.stored_as)
+    head_commit = backend.head_commit(draft) if loads_model and draft.path else None
+    commits = {"model.revision": checkpoint.commit, "draft.revision": head_commit}
+    return config.changed({key: commit for key, commit in commits.items() if commit})
 
 
 def _open_backends(invocation: Invocation, plan: JobPlan) -> AbstractContextManager[Pool[Any]]:

@@ -31,5 +31,5 @@ def checked_tiles(job: Job[BuiltinBackend], config: Config, given: GivenTiles, l
                 progress(done / len(unchecked))
     for shape, found in outcomes.items():
         if isinstance(found, Failure):
-            job.note(f"{shape} runs on its default tile, since {tiles.pop(shape)} {found}.")
+            job.warn("tiles_unused", f"{shape} runs on its default tile, since {tiles.pop(shape)} {found}.")
     return replace(given, tiles=tuple(tiles.items()))

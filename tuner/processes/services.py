@@ -5,25 +5,19 @@ Each call brings all that it needs, and may come first. What a worker keeps betw
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from servetune.kernels.gemm.tiles import Tile, Tiles
-from servetune.kernels.shapes.gemm import Activations, Quantization, Shape
+from servetune.kernels.shapes.gemm import Activations, Shape
+from servetune.runtime.base.notices import Notice
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.benchmarks import TrainedHead
 from servetune.tuner.trials.timings import EngineSpeed, GroupedSpeed, Replay, SizeCost
-from servetune.tuner.trials.trial import Gemms, Loaded, Trial
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    stored_as: Quantization
-    model_type: str  # as in its config.json
+from servetune.tuner.trials.trial import Checkpoint, Gemms, Loaded, Trial
 
 
 class DeviceService(ABC):
@@ -42,7 +36,11 @@ class TextService(ABC):
         """It checks the model's config, and reads no weights."""
 
     @abstractmethod
-    def conversations(self, config: Config) -> tuple[list[Conversation], tuple[str, ...]]:
+    def head_commit(self, draft: DraftConfig) -> str | None:
+        """None unless draft.path is a hub id."""
+
+    @abstractmethod
+    def conversations(self, config: Config) -> tuple[list[Conversation], tuple[Notice, ...]]:
         """The workload's requests, and notes on them."""
 
     @abstractmethod

@@ -50,7 +50,10 @@ class Diagnosis:
         if not self.suspect.measurement.draft_length:
             raise RunFailed("The server counts no drafts, so it has no acceptance to diagnose.")
         if not any(gate.name == "acceptance_length" for gate in self.suspect.gates):
-            job.note("There are too few rounds to test. Raise workload.requests or workload.max_tokens.")
+            job.warn(
+                "few_rounds",
+                "There are too few rounds to test. Raise workload.requests or workload.max_tokens.",
+            )
 
     def clearing_variants(self) -> list[Variant]:
         """The single changes that remove the drop, the least invasive first."""
@@ -147,7 +150,8 @@ def _deployment(config: Config, capabilities: Capabilities) -> Iterator[Variant]
         yield Variant("batch size", "workload.concurrency", {"workload.concurrency": most})
     other_arm = "aggregated" if config.arm.name == "disaggregated" else "disaggregated"
     yield Variant("arm", "arm", {"arm.name": other_arm})
+    unpinned = {"draft.revision": None} if config.draft.revision else {}
     if other := config.diagnose.other_head:
-        yield Variant("head", "draft", {"draft.name": "eagle3", "draft.path": other})
+        yield Variant("head", "draft", {"draft.name": "eagle3", "draft.path": other} | unpinned)
     elif other := {"gqa": "mha", "mha": "gqa"}.get(config.draft.name):
         yield Variant("head", "draft", {"draft.name": other})

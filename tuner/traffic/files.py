@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.base.files import reading
 from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.prompt import Prompt
@@ -43,7 +44,7 @@ _CLOCKS = {"requesttokens": cells.seconds, "inputlength": cells.milliseconds}
 @dataclass(frozen=True)
 class TrafficFile:
     prompts: list[Prompt]  # by arrival, if they have one
-    notes: tuple[str, ...]
+    notes: tuple[Notice, ...]
 
     @property
     def is_timed(self) -> bool:
@@ -87,7 +88,10 @@ def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFi
         prompts.sort(key=attrgetter("arrival_s"))
     reason = "for 0 tokens in or out, or for having no user's turn"
     notes = [
-        f"{len(left_out):,} rows are left out {reason}. The first is {parser.source} {n}."
+        RunWarning(
+            "rows_left_out",
+            f"{len(left_out):,} rows are left out {reason}. The first is {parser.source} {n}.",
+        )
         for n in left_out[:1]
     ]
     return TrafficFile(prompts, tuple(notes))

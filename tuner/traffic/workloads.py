@@ -9,6 +9,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.base.identity import digest
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
@@ -90,7 +91,7 @@ def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
     return [0.0, *(gaps.cumsum() * scale).tolist()]
 
 
-def workload_notes(workload: WorkloadConfig, seed: int) -> tuple[str, ...]:
+def workload_notes(workload: WorkloadConfig, seed: int) -> tuple[Notice, ...]:
     if not workload.path:
         return ()
     seconds = (arrival_times(workload, seed) or [0])[-1]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from servetune.kernels.gemm.tile_table import Origin
 from servetune.kernels.launch.gpu import Gpu
 from servetune.kernels.shapes.gemm import Activations, Shape
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.config.sections.limits import GoodputConfig
 
@@ -107,7 +108,7 @@ class Measurement:
     figures: dict[str, float]  # of memory, the handoff and the probes, by metric name
     gpus: int
     goodput: GoodputConfig
-    notes: tuple[str, ...] = ()
+    notes: tuple[Notice, ...] = ()
 
     @property
     def is_of_a_server(self) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from servetune.kernels.gemm.tiles import Tiles
-from servetune.kernels.shapes.gemm import Quantization, Shape
+from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.base.notices import Notice
 from servetune.tuner.config.schema import Config
 
 Progress = Callable[[float], object]  # takes the fraction done
@@ -23,15 +24,24 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """What a model's config files say."""
+
+    stored_as: str = "none"  # such as mxfp8, or fp8 for one that only other engines read
+    model_type: str | None = None  # as in its config.json
+    commit: str | None = None  # of a hub id
+
+
+@dataclass(frozen=True)
 class Loaded:
     """A backend's model, and what can be tuned on it."""
 
     gemms: Gemms = ()
     why_no_triton: str | None = None  # why tiles cannot run
     prompts_digest: str = ""
-    stored_as: Quantization = "none"
+    stored_as: str = "none"
     model_type: str | None = None  # as in its config.json
-    notes: tuple[str, ...] = ()  # on its workload, and on what it cannot do
+    notes: tuple[Notice, ...] = ()  # on its workload, and on what it cannot do
 
     @property
     def weights(self) -> set[Shape]:

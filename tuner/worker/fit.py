@@ -18,7 +18,7 @@ from servetune.runtime.parallel.layout import Indivisible, Layout
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.weights.shards import Placement
 from servetune.tuner.config.schema import Config, RolePlacement
-from servetune.tuner.worker.specs import draft_spec, open_source
+from servetune.tuner.worker.specs import draft_spec, model_spec, open_source
 
 _MOST_RANKS = 64  # that a message offers
 
@@ -50,7 +50,7 @@ class Outline:
     def _under(self, layout: Layout) -> tuple[Model, Mapping[str, KVGeometry], int]:
         dtype, meta, ranks = getattr(torch, self._config.model.dtype), torch.device("meta"), Ranks(layout)
         model, size = self._source.outline(
-            self._source.placement(dtype, meta, self._config.model.quantization, ranks)
+            self._source.placement(dtype, meta, model_spec(self._config).quantization, ranks)
         )
         if not self._drafter:
             return model, model.kv_groups, size

@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 from servetune.kernels.gemm.routes import Gemm, GemmRoutes, TritonGemm, why_no_triton
+from servetune.runtime.base.notices import RunWarning
 from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
+from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
 from servetune.runtime.engine.spec import EngineSpec
@@ -38,6 +40,7 @@ from servetune.tuner.worker.probes import Probes
 from servetune.tuner.worker.rank import Rank
 from servetune.tuner.worker.rank_group import RankGroup
 from servetune.tuner.worker.specs import (
+    draft_spec,
     engine_spec,
     engine_type,
     generation_role_type,
@@ -96,16 +99,24 @@ class Serving:
 
     def describe(self) -> Loaded:
         config, source, model = self._config, self._source, self.ranks.own.builder.model
-        notes = workload_notes(config.workload, config.seed)
+        builder = self.ranks.own.builder
+        notes = [
+            *workload_notes(config.workload, config.seed),
+            *source.warnings(),
+            *builder.source.warnings(),
+        ]
+        drafter = builder.drafter(draft_spec(config.draft))
+        if drafter and self._context > drafter.context_limit:
+            notes.append(head_context_warning(self._context, drafter.context_limit))
         if any(role.layout.ep > 1 for role in config.placements) and not source.has_experts:
-            notes += ("The model has no experts, so ep has no effect.",)
+            notes.append(RunWarning("no_effect", "The model has no experts, so ep has no effect."))
         return Loaded(
             tuple(model.gemms().items()),
             why_no_triton(model.dtype, model.device),
             prompts_digest(self._conversations),
             source.stored_as,
             source.model_type,
-            notes,
+            tuple(notes),
         )
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 from servetune.kernels.gemm.tiles import Tiles
+from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.disaggregated.roles import GenerationRole
 from servetune.runtime.drafts.table import DraftSpec
 from servetune.runtime.engine.loop import Engine
@@ -18,7 +20,7 @@ _opened_source = cache(ModelSource)
 
 def open_source(model: ModelConfig) -> ModelSource:
     """Raises BadInput for a model that our runtime lacks."""
-    return _opened_source(model.path, model.random_weights, model.layers)
+    return _opened_source(model.path, model.random_weights, model.layers, model.revision)
 
 
 def model_spec(config: Config) -> ModelSpec:
@@ -27,15 +29,18 @@ def model_spec(config: Config) -> ModelSpec:
         model.path,
         config.device,
         model.dtype,
-        model.quantization,
+        cast(Quantization, model.quantization),
         model.random_weights,
         model.layers,
         config.seed,
+        model.revision,
     )
 
 
 def draft_spec(draft: DraftConfig) -> DraftSpec | None:
-    return None if draft.name == "none" else DraftSpec(draft.name, draft.path, draft.layer_ids)
+    return (
+        None if draft.name == "none" else DraftSpec(draft.name, draft.path, draft.layer_ids, draft.revision)
+    )
 
 
 def engine_spec(config: Config, context: int, tiles: Tiles = (), context_role: bool = False) -> EngineSpec:

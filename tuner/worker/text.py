@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+from servetune.runtime.base.notices import Notice
+from servetune.runtime.weights.files import ModelFiles
 from servetune.runtime.weights.text import ModelText
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.processes.loop import answer_calls
-from servetune.tuner.processes.services import Checkpoint, TextService
+from servetune.tuner.processes.services import TextService
 from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes
+from servetune.tuner.trials.trial import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,15 @@ class Texts(TextService):
 
     def checkpoint(self, model: ModelConfig) -> Checkpoint:
         opened = self.open_model(model)
-        return Checkpoint(opened.stored_as, opened.model_type)
+        return Checkpoint(opened.format_name, opened.model_type, opened.commit)
 
-    def conversations(self, config: Config) -> tuple[list[Conversation], tuple[str, ...]]:
+    def head_commit(self, draft: DraftConfig) -> str | None:
+        return ModelFiles(draft.path, "draft.path", draft.revision).commit if draft.path else None
+
+    def conversations(self, config: Config) -> tuple[list[Conversation], tuple[Notice, ...]]:
         workload, model = config.workload, self.open_model(config.model)
-        return build_conversations(workload, model, config.seed), workload_notes(workload, config.seed)
+        conversations = build_conversations(workload, model, config.seed)
+        return conversations, (*workload_notes(workload, config.seed), *model.warnings())
 
     def encode(self, model: ModelConfig, text: str) -> list[int]:
         tokenizer = self.open_model(model).tokenizer
@@ -35,7 +42,7 @@ class Texts(TextService):
 
 @cache
 def _open_any_model(model: ModelConfig) -> ModelText:
-    return ModelText(model.path, model.random_weights)
+    return ModelText(model.path, model.random_weights, model.revision)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_a_backend_does_what_it_declares(name, has_url, configs, checkpoints, he
         BACKENDS[name].check(config)
         (backend,) = stack.enter_context(BACKENDS[name].open(BackendRequest(config, "cpu"))).backends
         assert (backend.capabilities, backend.environment.backend) == (declared, name)
-        assert backend.stored_as(config.model) == "none"
+        assert backend.checkpoint(config.model).stored_as == "none"
         assert backend.load_once(config).prompts_digest
         run = backend.measure(Trial(config), lambda _: None)
 

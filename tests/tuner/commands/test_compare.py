@@ -44,7 +44,8 @@ def test_sides_take_turns_on_their_own_weights(servetune, checkpoints, heads, re
     assert change["mean"] == pytest.approx(np.sqrt(np.prod(speeds[1]) / np.prod(speeds[0])) - 1)
     assert change["low"] < change["mean"] < change["high"]
     children = sorted((r for r in mlflow_runs() if "stage" in r.data.tags), key=lambda r: r.info.start_time)
-    assert [run.data.params["model.quantization"] for run in children] == ["none", "mxfp8", "mxfp8", "none"]
+    in_turns, for_memory = ["none", "mxfp8", "mxfp8", "none"], ["none", "mxfp8"]
+    assert [run.data.params["model.quantization"] for run in children] == in_turns + for_memory
 
 
 @pytest.mark.thorough

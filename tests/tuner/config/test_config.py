@@ -38,7 +38,7 @@ CONF = files("servetune.conf")
         (["workload.temperature=nan"], ["workload.temperature:"]),
         (["graphs.padding=maybe"], ["true or false"]),
         (["draft=eagle3"], ["draft.path"]),
-        (["draft.length=0"], ["draft.length: 0"]),
+        (["draft.length=-1"], ["draft.length: -1"]),
         (["fault=gremlins"], ["fault:", "drop_draft_kv"]),
         (["draft=none", "gates.min_acceptance_length=3"], ["gates.min_acceptance_length needs a draft"]),
         (["gates.min_choice_accuracy=0.5"], ["probes.multiple_choice"]),

@@ -128,6 +128,7 @@ def test_an_interrupt_keeps_the_best_so_far_and_the_same_command_goes_on(
     leader = max((t for t in kept["trials"] if t["in_space"]), key=lambda t: t["metrics"]["output_tok_s"])
     assert yaml.safe_load(best)["graphs"] == leader["graphs"] != kept["config"]["graphs"]
     assert best.startswith("# The search was interrupted")
+    assert [warning["code"] for warning in kept["warnings"]] == ["unconfirmed"]
 
     modelled.set()
     modelled("measure", "out=run", code=None).assert_refused("earlier run")

@@ -35,7 +35,7 @@ def test_a_table_of_format_1_opens_and_is_written_back_alike(tmp_path):
 def test_a_table_never_changes_the_activation_mode_or_moves_gpu_silently():
     table = TileTable.from_json(TABLE_FORMAT_1)
     given = usable_tiles(table, "bf16", H100)
-    assert (given.tiles, "needs MXFP8 activations" in given.notes[-1]) == ((), True)
+    assert (given.tiles, "needs MXFP8 activations" in given.notes[-1].text) == ((), True)
     given = usable_tiles(table, "mxfp8", replace(H100, device="H200"))
     assert (len(given.tiles), "not tuned here" in given.notes[0]) == (1, True)
 

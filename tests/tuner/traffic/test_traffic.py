@@ -145,8 +145,8 @@ def test_a_conversation_is_sent_up_to_the_users_last_turn(name, read):
 def test_rows_that_ask_for_nothing_are_left_out_and_counted(read):
     file = read("t.csv", AZURE + "2023-11-17 00:00:03,5,0\n2023-11-17 00:00:04,0,5\n")
     assert trace_of(file) == TRACE
-    assert file.notes[0].startswith("2 rows are left out")
-    assert file.notes[0].endswith("t.csv, line 5.")
+    assert file.notes[0].text.startswith("2 rows are left out")
+    assert file.notes[0].text.endswith("t.csv, line 5.")
     assert len(read("s.jsonl", lines({"conversations": []}, {"conversations": SHAREGPT})).notes) == 1
 
 

@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import servetune
-from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.builtin import expand_head
@@ -25,18 +24,18 @@ from servetune.tuner.backends.servers.measuring import measure_server
 from servetune.tuner.base.console import say
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import ModelConfig
+from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.exports.deployment import Deployment, Export
 from servetune.tuner.exports.engines import EXPORTERS, export_for
 from servetune.tuner.exports.heads import Head, servable_head
 from servetune.tuner.processes.calls import Call, call_of
-from servetune.tuner.processes.services import Checkpoint, TextService
+from servetune.tuner.processes.services import TextService
 from servetune.tuner.processes.visible_gpus import visible_gpus
 from servetune.tuner.processes.worker import TEXT_MODULE, Worker, WorkerFault
 from servetune.tuner.traffic.workloads import Conversation, prompts_digest
 from servetune.tuner.trials.failure import Failure, RunFailed
 from servetune.tuner.trials.measurement import Environment, Measurement
-from servetune.tuner.trials.trial import Loaded, Progress, Trial
+from servetune.tuner.trials.trial import Checkpoint, Loaded, Progress, Trial
 
 _POLL_S = 0.25
 _NO_INSIGHT = (
@@ -78,15 +77,18 @@ class ServerBackend(Backend):
     def lock_gpus(self, config: Config) -> None:
         self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
 
-    def stored_as(self, model: ModelConfig) -> Quantization:
-        return self._ask(call_of(TextService.checkpoint, model)).stored_as
+    def checkpoint(self, model: ModelConfig) -> Checkpoint:
+        return self._ask(call_of(TextService.checkpoint, model))
+
+    def head_commit(self, draft: DraftConfig) -> str | None:
+        return self._ask(call_of(TextService.head_commit, draft))
 
     def load(self, config: Config) -> Loaded:
         if config.backend.url:
             asyncio.run(_check_running(config))
         check_startable(config)
         self.lock_gpus(config)
-        checkpoint = self._ask(call_of(TextService.checkpoint, config.model))
+        checkpoint = self.checkpoint(config.model)
         self._checkpoints[config.model.path] = checkpoint
         conversations, notes = self._ask(call_of(TextService.conversations, config))
         self._workloads[config.model_dump_json()] = conversations

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from servetune.runtime.base.notices import Notice
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.counting import (
     count_in_blocks,
@@ -26,7 +27,7 @@ _BUSY_CLIENT = 0.9  # of one core
 async def measure_server(
     clients: Clients, conversations: Sequence[Conversation], environment: Environment, progress: Progress
 ) -> Measurement:
-    config, notes = clients.config, []
+    config, notes = clients.config, list[Notice]()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each request in flight holds a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     await clients.run(warm_up_of(conversations, config.workload.warm_up))
@@ -80,7 +81,7 @@ async def _counted(
     conversations: Sequence[Conversation],
     records: list[RequestRecord],
     before: DraftCounts | None,
-    notes: list[str],
+    notes: list[Notice],
 ) -> list[RequestRecord]:
     config, after = clients.config, await settled_counters(clients.endpoint)
     if not any(totals and totals.rounds for totals in (before, after)):

@@ -5,9 +5,7 @@ machinery one level down.
 """
 
 import argparse
-import os
 from pathlib import Path
-from typing import Any
 
 from hydra import version
 from hydra._internal.hydra import Hydra
@@ -15,16 +13,14 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
-from omegaconf import OmegaConf
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.files import absolute
-from servetune.tuner.base.text import flatten
-from servetune.tuner.base.urls import URL_KEYS, redacted
 from servetune.tuner.cli.hydra_app.composition import explained
+from servetune.tuner.cli.hydra_app.credentials import without_credentials
 from servetune.tuner.cli.hydra_app.multirun import run_sweep
 from servetune.tuner.cli.hydra_app.task import Task
-from servetune.tuner.cli.overrides import key_of, quote_paths
+from servetune.tuner.cli.overrides import quote_paths
 
 
 def dispatch(command: str, arguments: list[str]) -> list[int]:
@@ -39,7 +35,7 @@ def dispatch(command: str, arguments: list[str]) -> list[int]:
             hydra = _create_hydra(args)
             sweeping = args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN
             if sweeping or args.cfg or args.info:
-                overrides = _without_credentials(hydra, name, overrides)
+                overrides = without_credentials(hydra, name, overrides)
             if _show(hydra, parser, args, name, overrides):
                 return []
             task = Task(command, Path.cwd())
@@ -58,17 +54,6 @@ def _create_hydra(args: argparse.Namespace) -> Hydra:
             raise BadInput(f"--config-dir: {folder} is not a folder. Name the folder that holds the config.")
         search_path.prepend("command-line", f"file://{absolute(Path(folder))}", SearchPathQuery("schema"))
     return Hydra.create_main_hydra2("servetune", search_path)
-
-
-def _without_credentials(hydra: Hydra, name: str, overrides: list[str]) -> list[str]:
-    """Hydra and its launchers print and save what they are given, so such URLs go by the environment."""
-    values: Any = OmegaConf.to_container(hydra.compose_config(name, overrides, RunMode.MULTIRUN))
-    for key, url in flatten(values).items():
-        if key in URL_KEYS and isinstance(url, str) and "${" not in url and redacted(url) != url:
-            variable = f"SERVETUNE_{key.upper().replace('.', '_')}"
-            os.environ[variable] = url
-            overrides = [*(o for o in overrides if key_of(o) != key), f"{key}='${{oc.env:{variable}}}'"]
-    return overrides
 
 
 def _show(

@@ -1,6 +1,6 @@
 """What is served, and how: the model, the drafter, the ranks and the engine."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field
 
@@ -20,13 +20,18 @@ BatchSizes = Annotated[
 DraftLength = Annotated[int, whole(1, MAX_DRAFT_LENGTH)]
 _Ranks = Annotated[int, whole(1, 1024)]
 BACKEND_VARIABLE = "SERVETUNE_GEMM_BACKEND"  # it overrides gemm.backend
+_Revision = Annotated[
+    str | None,
+    Field(pattern=r"^[\w][\w./-]*$", description="a branch, tag or commit (in a file, with quotes), or null"),
+]
 _DRAFTS = ("none", *DRAFTERS)
 
 
 class ModelConfig(Frozen):
     path: FolderOrHubId = Field(description="a hub id or a folder")
     dtype: Literal["bfloat16", "float32"]
-    quantization: Quantization
+    revision: _Revision
+    quantization: str = Field(description=f"one of {', '.join(get_args(Quantization))}")
     random_weights: Flag
     layers: Annotated[int, whole(1, 1024)] | None = Field(
         description="a whole number from 1 to 1024, or null"
@@ -36,7 +41,8 @@ class ModelConfig(Frozen):
 class DraftConfig(Frozen):
     name: str = Field(pattern=f"^({'|'.join(_DRAFTS)})$", description=f"one of {', '.join(_DRAFTS)}")
     path: FolderOrHubId | None = Field(description="a hub id or a folder")
-    length: DraftLength
+    revision: _Revision
+    length: int = whole(0, MAX_DRAFT_LENGTH)
     kv: Literal["separate", "unified"]
     layer_ids: tuple[Annotated[int, whole(0, 1024)], ...] | None = Field(
         min_length=1, description="a list of target layers, such as [2,15,27], or null"

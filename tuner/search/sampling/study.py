@@ -4,7 +4,6 @@ The sampler works on a study in memory. The stored study gets each trial once it
 a kill leaves none of them running.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -12,6 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from servetune.tuner.search.sampling.importance import importance
 from servetune.tuner.stores.optuna_storage import OptunaStorage
 from servetune.tuner.trials.failure import Failure
 
@@ -21,7 +21,6 @@ Direction = Literal["minimize", "maximize"]
 
 # TPE's time grows with its trials. Past this many, it sees the best and an even sample of the rest.
 _MOST_SEEN = 300
-_FEWEST_FOR_IMPORTANCE = 8
 
 
 class Space(Protocol[Candidate]):
@@ -106,19 +105,12 @@ class Study(Generic[Candidate]):
             )
 
     def importance(self) -> dict[str, float]:
-        """Each varied parameter's share in the first objective, by PED-ANOVA. Empty after few trials."""
+        """Each varied parameter's share in the first objective. Empty if they cannot be told apart."""
         complete = [trial for trial in self._ended if trial.values]
-        varied = [axis for axis in self._distributions if len({trial.params[axis] for trial in complete}) > 1]
-        if len(complete) < _FEWEST_FOR_IMPORTANCE or not varied:
-            return {}
-        # The evaluator takes the lowest values for the best.
-        sign = 1 if self._directions[0] == "minimize" else -1
-        study = optuna.create_study(directions=self._directions)
-        study.add_trials(complete)
-        with warnings.catch_warnings(action="ignore"):
-            return optuna.importance.get_param_importances(
-                study, params=varied, target=lambda trial: sign * trial.values[0]
-            )
+        ordered = {axis for axis, values in self._space.axes.items() if isinstance(values, range)}
+        return importance(
+            [trial.params for trial in complete], [trial.values[0] for trial in complete], ordered
+        )
 
     def _sample(self) -> dict[str, Any]:
         if not self._sampling or len(self._ended) >= self._sampling_until:

@@ -59,13 +59,19 @@ class ServingSearch:
         self._tiles = tiles
         if job.backend.capabilities.times_graphs:
             if not batches.histogram:
-                job.note("Skipping the search: this workload has no decode step. Raise workload.max_tokens.")
+                job.warn(
+                    "no_search",
+                    "Skipping the search: this workload has no decode step. Raise workload.max_tokens.",
+                )
                 self.outcomes[self._default] = self._standings.default
                 return
             self.graphs = GraphPlanner(job.config, batches, costs_by_draft_length(job, batches, tiles))
             self.proposed = self.graphs.proposed()
             if not self.proposed:
-                job.note("No list that holds the largest batch keeps the limits on graphs and their sizes.")
+                job.warn(
+                    "no_graph_list",
+                    "No list that holds the largest batch keeps the limits on graphs and their sizes.",
+                )
         self._open_study()
         self._recall()
         with progress_bar("Serving trials") as progress:

@@ -53,6 +53,12 @@ class WriteUp:
         elif interrupted:
             winner = standings.leader()
             verdict = verdict if standings.feasible(winner) else "infeasible"
+            if verdict != "infeasible":
+                job.warn(
+                    "unconfirmed",
+                    f"The search was interrupted. best.yaml holds its leader so far ({winner.name}), which "
+                    "no fresh runs have confirmed. Run the same command to go on.",
+                )
         run = tuning.baseline if winner is standings.default else tuning.search.measurement_of(winner)
         if winner in tuning.engine_runs and not interrupted:
             run = tuning.engine_runs[winner][-1]

@@ -129,7 +129,7 @@ class _ShapeSearch:
             found = self.tiles.fastest(partial(self._time, backend))
             if not found:
                 self._tracked.fail("the default tile failed")
-                self._job.note(f"{self.shape} was not tuned: its default tile failed.")
+                self._job.warn("run_failed", f"{self.shape} was not tuned: its default tile failed.")
                 return None
             self._timings.conclude(found)
         self._tracked.log(

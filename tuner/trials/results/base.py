@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 from pydantic import BaseModel, ConfigDict, Field
 
 from servetune.kernels.launch.gpu import Gpu
-from servetune.kernels.shapes.gemm import Quantization
+from servetune.runtime.base.notices import RunWarning
 from servetune.tuner.config.schema import Config
 from servetune.tuner.trials.findings import Gate, Metrics
 
@@ -46,9 +46,10 @@ class ResultHeader(TypedDict):
     command: str
     config: Config
     environment: EnvironmentLabels
-    stored_as: Quantization
+    stored_as: str
     model_type: str | None
     notes: list[str]
+    warnings: list[RunWarning]
     mlflow_run_id: str | None
 
 
@@ -57,11 +58,12 @@ class Result(Stored):
     command: str
     config: Config
     environment: EnvironmentLabels
-    stored_as: Quantization
+    stored_as: str
     model_type: str | None
     gates: list[Gate] = []
     metrics: Metrics
-    notes: list[str]
+    notes: list[str]  # with the warnings' texts
+    warnings: list[RunWarning] = []
     mlflow_run_id: str | None
 
     @property
