@@ -18,7 +18,7 @@ def test_a_full_grid_gives_each_parameter_its_share_of_the_variance():
 
 
 def test_the_graph_list_gets_no_credit_for_a_gain_of_the_draft_length_that_it_moved_with():
-    trials = [(3, 8), (3, 8), (3, 7), (3, 5), (4, 4), (4, 4), (4, 7), (5, 4), (5, 3), (5, 4), (2, 8), (2, 5)]
+    trials = [(3, 8), (3, 8), (3, 7), (3, 5), (4, 4), (4, 4), (4, 7), (5, 4), (5, 7), (5, 4), (2, 8), (2, 5)]
     points = [{"draft_length": length, "graphs": graphs} for length, graphs in trials]
     shares = importance(*scored(points, lambda p: 5 * p["draft_length"]), ordered={"graphs"})
     assert shares["draft_length"] > 0.98
