@@ -10,7 +10,6 @@ from servetune.dashboards.tuning import settings_text, verdict_text
 from servetune.tuner.trials.findings import Gain
 from servetune.tuner.trials.results.base import Result
 from servetune.tuner.trials.results.serving import (
-    ComparedSide,
     CompareResult,
     DiagnoseResult,
     GatedResult,
@@ -113,22 +112,16 @@ def _tune(result: TuneResult, folder: Path) -> Decision:
 def _compare(result: CompareResult) -> Decision:
     first, *others = result.sides
 
-    def passes(side: ComparedSide) -> bool:
-        return result.config_of(side).fault == "none" and all(gate.passed for gate in result.gates_of(side))
-
-    def gain(side: ComparedSide) -> Gain:
-        return side.change["output_tok_s"]
-
-    grounds = [f"Throughput of {side.name} against {first.name}: {interval(gain(side))}." for side in others]
+    grounds = [f"Throughput of {side.name} against {first.name}: {interval(side.gain)}." for side in others]
     grounds += [f"Each ran {len(first.repeats)} times, in turns.", _gates(result)]
-    ranked = sorted(filter(passes, others), key=lambda side: gain(side).mean, reverse=True)
-    if winner := next((side for side in ranked if gain(side).is_real), None):
-        return Decision("good", f"Deploy {winner.name}: {gain(winner).mean:+.1%} throughput", grounds)
-    if passes(first):
+    winner = result.winner
+    if not winner:
+        return Decision("bad", "Nothing here should be deployed", grounds)
+    if winner is first:
         return Decision("plain", f"Keep {first.name}: nothing sound is shown to be faster", grounds)
-    if ranked:
-        return Decision("good", f"Deploy {ranked[0].name}: {first.name} fails its gates", grounds)
-    return Decision("bad", "Nothing here should be deployed", grounds)
+    if winner.gain.is_real:
+        return Decision("good", f"Deploy {winner.name}: {winner.gain.mean:+.1%} throughput", grounds)
+    return Decision("good", f"Deploy {winner.name}: {first.name} fails its gates", grounds)
 
 
 def _diagnose(result: DiagnoseResult) -> Decision:

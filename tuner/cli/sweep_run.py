@@ -23,8 +23,8 @@ class Sweep:
     config: Config  # of one job, with the sweep's own folder as `out`
     tracked: TrackedRun
 
-    def conclude(self, jobs: Sequence[tuple[str, int]]) -> None:
-        """`jobs` holds each one's label and exit code."""
+    def conclude(self, jobs: Sequence[tuple[str, int | None]]) -> None:
+        """`jobs` holds each one's label and exit code, which is None if it never ran."""
         listed = [
             SweepJob(folder=str(n), label=label, exit_code=code) for n, (label, code) in enumerate(jobs)
         ]

@@ -78,6 +78,11 @@ class ComparedSide(Stored):
     gemm: GemmUse | None = optional()
     kv: KVUse | None = optional()
 
+    @property
+    def gain(self) -> Gain:
+        """In throughput, over the first side."""
+        return self.change.get("output_tok_s", Gain(0.0, 0.0, 0.0))
+
 
 class CompareResult(GatedResult):
     sides: list[ComparedSide]
@@ -87,3 +92,16 @@ class CompareResult(GatedResult):
 
     def gates_of(self, side: ComparedSide) -> list[Gate]:
         return [gate for gate in self.gates if gate.name.startswith(f"{side.name}: ")]
+
+    def side_is_sound(self, side: ComparedSide) -> bool:
+        """Nothing speaks against deploying it."""
+        return self.config_of(side).fault == "none" and all(gate.passed for gate in self.gates_of(side))
+
+    @property
+    def winner(self) -> ComparedSide | None:
+        """The side to deploy. A sound first side stays, unless a sound one is shown to be faster."""
+        first, *others = self.sides
+        ranked = sorted(filter(self.side_is_sound, others), key=lambda side: -side.gain.mean)
+        if faster := next((side for side in ranked if side.gain.is_real), None):
+            return faster
+        return first if self.side_is_sound(first) else next(iter(ranked), None)

@@ -12,7 +12,7 @@ SWEEP_FORMAT: Literal[1] = 1
 class SweepJob(Stored):
     folder: str
     label: str  # the overrides that set it apart
-    exit_code: int
+    exit_code: int | None  # None if it never ran
     result: Result | None = Field(default=None, exclude=True)  # from its own folder, if it has one
 
 
