@@ -17,6 +17,8 @@ _RUN_FILES = (
     RESULT_FILE,
     "outputs.jsonl",
     "best.yaml",
+    "as-run.yaml",
+    "side-*.yaml",
     "tiles.json",
     "pareto-*",
     "reference.json",

@@ -45,6 +45,7 @@ class RunRecord(BaseModel):
     params: dict[str, str] = {}
     metrics: dict[str, float] = {}
     artifacts: list[Path] = []
+    artifact_folders: dict[str, str] = {}  # by file, for those that do not lie at the top
     status: Literal["RUNNING", "FINISHED", "FAILED", "KILLED"] = "RUNNING"
     start_ms: int
     end_ms: int | None = None
@@ -112,8 +113,9 @@ class TrackingServer:
             [Param(*item) for item in run.params.items()],
             [RunTag(*item) for item in tags.items()],
         )
-        for file in filter(Path.is_file, map(self._home.joinpath, run.artifacts)):  # one may have gone since
-            client.log_artifact(run_id, str(file))
+        for stored in run.artifacts:
+            if (file := self._home / stored).is_file():  # one may have gone since
+                client.log_artifact(run_id, str(file), run.artifact_folders.get(str(stored)))
         if run.status != "RUNNING":
             client.set_terminated(run_id, run.status, run.end_ms)
 

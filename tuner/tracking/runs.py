@@ -79,12 +79,28 @@ class TrackedRun:
     def tag(self, key: str, value: str) -> None:
         self._run.tags[key] = value
 
+    @property
+    def name(self) -> str:
+        return self._run.name
+
+    def rename(self, name: str) -> None:
+        self._run.name = name
+        self.tag("mlflow.runName", name)  # this is what renames a run that MLflow has already
+
+    def amend(self) -> None:
+        """Sends what was learnt of it after it ended."""
+        self._box.put(self._run)
+        self._box.send()
+
     def fail(self, reason: str, pruned: bool = False) -> None:
         self.tag("pruned" if pruned else "failure", reason)
         self._ending = "KILLED" if pruned else "FAILED"
 
-    def attach(self, file: Path) -> None:
-        self._run.artifacts.append(self._box.server.within_home(file))
+    def attach(self, file: Path, folder: str | None = None) -> None:
+        stored = self._box.server.within_home(file)
+        self._run.artifacts.append(stored)
+        if folder:
+            self._run.artifact_folders[str(stored)] = folder
 
 
 @contextmanager
