@@ -23,15 +23,18 @@ class ModelText(StoredConfig):
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
+        """The config's and the tokenizer's, as in vLLM. A chat fine-tune often keeps its base's config."""
         stop = self._optional("generation_config.json").get("eos_token_id", self._setting("eos_token_id"))
-        return frozenset(stop if isinstance(stop, list) else [] if stop is None else [stop])
+        of_config = stop if isinstance(stop, list) else [stop]
+        of_tokenizer = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        return frozenset(token for token in (*of_config, of_tokenizer) if token is not None)
 
     @cached_property
     def tokenizer(self) -> Any | None:
         # Without these files transformers builds an empty tokenizer rather than fail.
         if not any(self._files.find(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             return None
-        from transformers import AutoTokenizer  # seconds, which token ids do not need
+        from transformers import AutoTokenizer  # seconds, which random prompts do not need
 
         try:
             return AutoTokenizer.from_pretrained(

@@ -92,7 +92,7 @@ def save_tiny_checkpoint(name, folder):
         for tensor_name, tensor in model.state_dict().items():
             tensor.normal_(float("norm" in tensor_name and "minimax" not in name), 0.2)
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "1GB")
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -105,7 +105,7 @@ def reference_model(path):
     return _auto_model(AutoConfig.from_pretrained(path).model_type).from_pretrained(path, dtype=torch.float32)
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

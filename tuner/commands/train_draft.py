@@ -38,5 +38,4 @@ def run(invocation: Invocation) -> None:
 
 
 def _prepare(backend: BuiltinBackend, config: Config) -> Loaded:
-    backend.set_up(call_of(TrainingService.prepare, config))
-    return Loaded()
+    return Loaded(notes=backend.set_up(call_of(TrainingService.prepare, config)))

@@ -99,7 +99,7 @@ class EngineBenchService(ABC):
 
 class TrainingService(ABC):
     @abstractmethod
-    def prepare(self, config: Config) -> None:
+    def prepare(self, config: Config) -> tuple[Notice, ...]:
         """Reads the prompts and loads the target."""
 
     @abstractmethod

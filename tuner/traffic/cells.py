@@ -6,15 +6,9 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from servetune.tuner.traffic.prompt import Chat
-
 MAX_LENGTH = 1 << 24
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _EPOCH = datetime(1970, 1, 1)
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"},
-}
 
 
 def length(cell: Any) -> int:
@@ -79,44 +73,36 @@ def text(cell: Any) -> str:
 
 
 def token_ids(cell: Any) -> list[int]:
-    ids = _nested(cell)
+    ids = items(cell)
     if not (ids and all(type(token) is int for token in ids)):
         raise ValueError("is not a list of token ids. Write one such as [1, 2]")
     return ids
 
 
-def chat(cell: Any, tools: Any = None) -> Chat | None:
-    """All before the last answer, which the model gives anew. None if the user never speaks."""
-    messages = [_message(turn) for turn in _nested(cell)]
-    while messages and messages[-1]["role"] not in ("user", "tool"):
-        messages.pop()
-    return Chat(messages, _nested(tools) if tools else None) if messages else None
+def flag(cell: Any) -> bool:
+    word = str(cell).strip().lower()
+    if word not in ("true", "false"):
+        raise ValueError("is neither true nor false. Write one of them")
+    return word == "true"
 
 
-def _nested(cell: Any) -> list[Any]:
+def decoded(cell: Any) -> Any:
+    """A CSV cell holds a list or an object as JSON. None for text that is not JSON."""
     try:
-        value = json.loads(cell) if type(cell) is str else cell
+        return json.loads(cell) if type(cell) is str else cell
     except (ValueError, RecursionError):
-        value = None
+        return None
+
+
+def items(cell: Any) -> list[Any]:
+    value = decoded(cell)
     if type(value) is not list:
         raise ValueError("is not a list. Write it as JSON")
     return value
 
 
-def _message(turn: Any) -> dict[str, Any]:
-    """OpenAI's role and content, or ShareGPT's from and value."""
-    fields = {k.lower(): v for k, v in turn.items() if v is not None} if type(turn) is dict else {}
-    speaker, content = (
-        fields.pop("role", fields.pop("from", None)),
-        fields.pop("content", fields.pop("value", None)),
-    )
-    role = _ROLES.get(str(speaker).strip().lower())
-    if not role:
-        raise ValueError(f"has a turn by {speaker!r}. Give each a role: system, user, assistant or tool")
-    if type(content) is list:
-        if not all(type(part) is dict and type(part.get("text")) is str for part in content):
-            raise ValueError("has a part that is not text. Leave out images and sound")
-        content = "\n".join(part["text"] for part in content)
-    if type(content) is not str and not (content is None and "tool_calls" in fields):
-        raise ValueError("has a turn without text. Give each its content")
-    return {**fields, "role": role, "content": text(content or "")}
+def fields(cell: Any) -> dict[str, Any]:
+    value = decoded(cell)
+    if type(value) is not dict:
+        raise ValueError("is not an object. Write it as JSON")
+    return value

@@ -1,15 +1,28 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+Message = dict[str, Any]  # its content is text, or a list of two or more texts
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # for the chat template
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Text for /v1/completions, which applies no chat template."""
+
+    text: str
+
+
+Content = str | list[int] | Chat | Completion | int  # a number is a length, to be filled with random tokens
 
 
 class Prompt(NamedTuple):  # not a dataclass: a trace has a million, and these are built three times as fast
-    content: str | list[int] | Chat | int  # a number is a length, to be filled with random tokens
+    content: Content
     source: str
     number: int
     max_tokens: int | None = None

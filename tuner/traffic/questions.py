@@ -1,22 +1,24 @@
 """Multiple-choice questions from the user's file."""
 
-import csv
-import io
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice
 from servetune.tuner.base.files import reading
-from servetune.tuner.traffic.rows import json_rows
+from servetune.tuner.traffic import cells
+from servetune.tuner.traffic.delimited import is_delimited
+from servetune.tuner.traffic.layouts import QUESTION_MEANINGS, plain
+from servetune.tuner.traffic.question_csv import CSV_FORM, csv_question_rows, is_letter, is_read, weigh_header
+from servetune.tuner.traffic.rows import Names, RowFormat, read_rows, source_of
+from servetune.tuner.traffic.unused import CONFLICTING, LABEL, UNKNOWN, Unused, is_empty, listed, quoted
 
 _KEY = "probes.multiple_choice"
 _JSON_FORM = 'Write {"question": "...", "choices": ["...", "..."], "answer": 0 or "A"} on each line.'
-_CSV_FORM = "Write the question, then its choices, then the answer's letter, on each row."
+_ROWS = RowFormat(is_read, weigh_header, _JSON_FORM)
 
 
 @dataclass(frozen=True)
@@ -36,63 +38,105 @@ class ChoiceQuestion:
         return "\n".join([self.question, *options, "Answer:"])
 
 
-def read_choice_questions(path: Path) -> list[ChoiceQuestion]:
-    """MMLU's own CSV layout, with or without a header, or the JSON Lines of its hub copy."""
+@dataclass(frozen=True)
+class QuestionFile:
+    questions: list[ChoiceQuestion]
+    notices: list[Notice]
+
+
+def read_choice_questions(path: Path) -> QuestionFile:
+    unused, is_csv = Unused(source_of(path)), is_delimited(path)
+    questions = []
     with reading(path, _KEY):
-        if path.suffix.lower() in (".csv", ".tsv"):
-            questions = list(_csv_questions(path.read_text(encoding="utf-8-sig"), path))
-        else:
-            questions = [
-                _json_question(dict(zip(names, cells, strict=True)), f"{path}, line {number}")
-                for number, names, cells in json_rows(path, _JSON_FORM)
-            ]
+        rows = csv_question_rows(path, unused) if is_csv else read_rows(path, _ROWS, unused)
+        for number, names, row in rows:
+            try:
+                questions.append(_QuestionRow(number, names, row, unused).question())
+            except ValueError as error:
+                form = CSV_FORM if is_csv else _JSON_FORM
+                raise BadInput(f"{unused.source} {number} {error}. {form}") from None
     if not questions:
         raise BadInput(f"{_KEY}: {path} holds no question. Add some, or set the key to null.")
-    return questions
+    return QuestionFile(questions, unused.notices())
 
 
-def _json_question(row: Any, origin: str) -> ChoiceQuestion:
-    match row:
-        case {"question": str(question), "choices": list(choices), "answer": int() | str() as answer}:
-            return _question(question, [str(choice) for choice in choices], answer, origin, _JSON_FORM)
-    raise BadInput(f"{origin} lacks a question, choices or an answer. {_JSON_FORM}")
+class _QuestionRow:
+    """A ValueError says what is wrong with it."""
+
+    def __init__(self, number: int, names: Names, row: Sequence[Any], unused: Unused) -> None:
+        self._number, self._names, self._unused = number, names, unused
+        self._cells: dict[str, Any] = {}  # by meaning
+        self._lettered: dict[str, Any] = {}
+        for column, (name, cell) in enumerate(zip(names, row, strict=False)):
+            meaning = QUESTION_MEANINGS.get(plain(name))
+            if is_letter(name):
+                if name.strip().upper() in self._lettered:
+                    raise ValueError(f"has two columns named {name.strip()}")
+                self._lettered[name.strip().upper()] = cell
+            elif is_empty(cell):
+                continue
+            elif meaning is None or meaning == "label":
+                is_index = column == 0 and not plain(name)
+                shown = name.strip() or f"column {column + 1}"
+                unused.add(LABEL if meaning or is_index else UNKNOWN, shown, number)
+            elif self._cells.setdefault(meaning, cell) != cell:
+                raise ValueError(f"gives its {meaning} twice, the second time as {quoted(name)}")
+
+    def question(self) -> ChoiceQuestion:
+        question, answer = self._cells.get("question"), self._cells.get("answer")
+        if type(question) is not str or answer is None or not ("choices" in self._cells or self._lettered):
+            columns = listed([quoted(name) for name in self._names])
+            raise ValueError(f"lacks a question, choices or an answer. Its columns are {columns or 'none'}")
+        given, labels = self._choices()
+        if any(isinstance(choice, dict | list | bytes) for choice in given):
+            raise ValueError("has a choice that is not text")
+        choices = ["" if is_empty(choice) else cells.text(str(choice)) for choice in given]
+        while choices and not choices[-1]:  # other questions of the table have more
+            choices.pop()
+        if "" in choices:
+            raise ValueError(f"has a blank choice before others, in place {choices.index('') + 1}")
+        if not 2 <= len(choices) <= len(ascii_uppercase):
+            raise ValueError("needs a question and 2 to 26 choices")
+        index = _index_of(answer, labels)
+        if index is None or not 0 <= index < len(choices):
+            raise ValueError(f"has the answer {answer!r}, which names none of its choices")
+        origin = f"{self._unused.source} {self._number}"
+        return ChoiceQuestion(cells.text(question), tuple(choices), index, origin)
+
+    def _choices(self) -> tuple[list[Any], list[Any] | None]:
+        """With their labels, if the row gives any."""
+        if "choices" not in self._cells:
+            letters = list(ascii_uppercase[: len(self._lettered)])
+            if sorted(self._lettered) != letters:
+                raise ValueError(
+                    "skips a letter. A file must name the columns question, A, B and so on, and answer"
+                )
+            return [self._lettered[letter] for letter in letters], letters
+        for letter, cell in self._lettered.items():
+            if not is_empty(cell):
+                self._unused.add(CONFLICTING, letter, self._number)
+        match cells.decoded(self._cells["choices"]):
+            case {"text": list(texts), "label": list(labels), **others} if len(texts) == len(labels):
+                self._name_unknown(others)
+                return texts, labels
+            case [{"text": _, "label": _}, *_] as objects if all(type(each) is dict for each in objects):
+                for each in objects:
+                    self._name_unknown({name: each[name] for name in each if name not in ("text", "label")})
+                return [each.get("text") for each in objects], [each.get("label") for each in objects]
+            case list(texts):
+                return texts, None
+        raise ValueError("has choices that are not a list in JSON")
+
+    def _name_unknown(self, fields: dict[Any, Any]) -> None:
+        for name, value in fields.items():
+            if not is_empty(value):
+                self._unused.add(UNKNOWN, f"choices.{name}", self._number)
 
 
-def _csv_questions(text: str, path: Path) -> Iterator[ChoiceQuestion]:
-    # A cell that is a lone letter or a column's name shows the delimiter; commas inside text do not.
-    ending = re.search(
-        r'([,;\t]) *"?(?:[A-Z]|answer|question)"? *(?:[,;\t]|$)', text, re.MULTILINE | re.IGNORECASE
-    )
-    reader = csv.reader(
-        io.StringIO(text), delimiter=ending[1] if ending else ",", skipinitialspace=True, strict=True
-    )
-    try:
-        rows = [(f"{path}, line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise BadInput(f"{path}, line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
-    rows = [(origin, cells) for origin, cells in rows if any(cells)]
-    header = [cell.upper() for cell in rows[0][1]] if rows else []
-    columns = None
-    if "ANSWER" in header:
-        names = ["QUESTION", *takewhile(header.__contains__, ascii_uppercase), "ANSWER"]
-        skips_a_letter = any(len(name) == 1 and name in ascii_uppercase for name in set(header) - set(names))
-        if "QUESTION" not in header or len(names) < 4 or skips_a_letter:
-            raise BadInput(f"{rows[0][0]} must name the columns question, A, B and so on, and answer.")
-        columns, rows = [header.index(name) for name in names], rows[1:]
-    width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
-    for origin, cells in rows:
-        if any(cells[width:]) or len(cells) <= max(columns or [width - 1]):
-            raise BadInput(f"{origin} has {len(cells)} cells, and the first row has {width}. {_CSV_FORM}")
-        question, *rest = [cells[index] for index in columns or range(width)]
-        yield _question(question, rest[:-1], rest[-1] if rest else "", origin, _CSV_FORM)
-
-
-def _question(question: str, choices: list[str], answer: int | str, origin: str, form: str) -> ChoiceQuestion:
-    if not (question and 2 <= len(choices) <= len(ascii_uppercase)):
-        raise BadInput(f"{origin} needs a question and 2 to 26 choices. {form}")
-    # A number in text is refused: it could count from 0 or from 1.
-    indices = {letter: index for index, letter in enumerate(ascii_uppercase)}
-    index = indices.get(answer.strip().upper(), -1) if isinstance(answer, str) else answer
-    if isinstance(answer, bool) or not 0 <= index < len(choices):
-        raise BadInput(f"{origin} has the answer {answer!r}, which names none of its choices. {form}")
-    return ChoiceQuestion(question, tuple(choices), index, origin)
+def _index_of(answer: Any, labels: list[Any] | None) -> int | None:
+    """A number in text counts only as a label: as a place, it could count from 0 or from 1."""
+    if labels is None and type(answer) is int:
+        return answer
+    names = list(ascii_uppercase) if labels is None else [str(label).strip().upper() for label in labels]
+    name = str(answer).strip().upper()
+    return names.index(name) if names.count(name) == 1 else None

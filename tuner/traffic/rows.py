@@ -1,11 +1,11 @@
 """The rows of a JSON Lines, JSON, CSV or Parquet file, each with its place in the file."""
 
-import csv
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,40 @@ from pydantic_core import from_json
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base import files as user_files
+from servetune.tuner.traffic import delimited
+from servetune.tuner.traffic.unused import TITLE, Unused, listed, quoted
 
 MAX_ROWS = 2_000_000
-_HEADER_WITHIN = 50  # lines
-_DELIMITERS = ",;\t|"
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 Names = tuple[str, ...]
 Row = tuple[int, Names, Sequence[Any]]  # its number, its columns' names and its cells
 
 
-def row_word(path: Path) -> str:
-    return "row" if path.suffix.lower() == ".parquet" else "line"
+@dataclass(frozen=True)
+class RowFormat:
+    """What the rows of a kind of file hold."""
+
+    is_read: Callable[[str], bool]  # whether a column's cells matter, or only that there are any
+    weigh_header: Callable[[list[str]], int]  # 0 for a row that cannot be the header
+    forms: str  # how to mend a file
 
 
-def read_rows(path: Path, key: str, is_known: Callable[[str], bool], forms: str) -> Iterator[Row]:
-    """`is_known` tells the columns that matter, and so a header from a title. `forms` is the mend."""
-    with user_files.reading(path, key):
-        suffix = path.suffix.lower()
-        if suffix == ".parquet":
-            yield from _parquet(path, is_known, forms)
-        elif suffix in (".csv", ".tsv"):
-            yield from _csv(path, is_known, forms)
-        else:
-            yield from json_rows(path, forms)
+def source_of(path: Path) -> str:
+    """What a row's number follows in a message."""
+    return f"{path}, {'row' if _is_parquet(path) else 'line'}"
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def read_rows(path: Path, row_format: RowFormat, unused: Unused) -> Iterator[Row]:
+    if _is_parquet(path):
+        return _parquet(path, row_format)
+    if delimited.is_delimited(path):
+        return _csv(path, row_format, unused)
+    return _json_rows(path, row_format.forms)
 
 
 def _check_count(path: Path, rows: int) -> None:
@@ -44,13 +54,13 @@ def _check_count(path: Path, rows: int) -> None:
         raise BadInput(f"{path} has over {MAX_ROWS:,} rows. Use a part of it.")
 
 
-def _check_lines(path: Path) -> None:
+def check_lines(path: Path) -> None:
     """Counting takes a hundredth of the time that parsing does. One line is the header's."""
     with path.open("rb") as file:
         _check_count(path, sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 22), b"")) - 1)
 
 
-def json_rows(path: Path, forms: str) -> Iterator[Row]:
+def _json_rows(path: Path, forms: str) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig") as file:
         is_array = file.read(4096).lstrip().startswith("[")
     for number, value in _json_array(path, forms) if is_array else _json_lines(path, forms):
@@ -60,7 +70,7 @@ def json_rows(path: Path, forms: str) -> Iterator[Row]:
 
 
 def _json_lines(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
-    _check_lines(path)
+    check_lines(path)
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -102,53 +112,56 @@ def _not_json(path: Path, number: int, error: Exception, forms: str) -> BadInput
     return BadInput(f"{path}, line {number} is not JSON ({cause}). {forms}")
 
 
-def _csv(path: Path, is_known: Callable[[str], bool], forms: str) -> Iterator[Row]:
-    _check_lines(path)
-    csv.field_size_limit(user_files.MAX_FILE_BYTES)
+def name_title(lines: list[str], unused: Unused) -> None:
+    """`lines` stand above a header."""
+    for number, line in enumerate(lines, 1):
+        if title := line.strip(f"{delimited.DELIMITERS} \n"):
+            unused.add(TITLE, title, number)
+            return
+
+
+def _csv(path: Path, row_format: RowFormat, unused: Unused) -> Iterator[Row]:
+    check_lines(path)
     with path.open(encoding="utf-8-sig") as file:
-        top = list(islice(file, _HEADER_WITHIN))
-        candidates = [
-            (sum(map(is_known, next(csv.reader([line], delimiter=mark, skipinitialspace=True)))), -at, mark)
-            for at, line in enumerate(top)
-            for mark in _DELIMITERS
-        ]
-        known, negated, delimiter = max(candidates, key=lambda found: found[:2], default=(0, 0, ","))
-        if not known:
-            raise BadInput(f"{path} has no header in its first {_HEADER_WITHIN} lines. {forms}")
-        titles = -negated
-        file.seek(0)
+        sample = list(islice(file, delimited.SAMPLE_LINES))
+        found = delimited.find_header(path, sample, row_format.weigh_header)
+        if not found:
+            first = next((line.strip() for line in sample if line.strip()), "")
+            raise BadInput(
+                f"{path} has no header with a column that servetune knows in its first "
+                f"{delimited.HEADER_WITHIN} lines. It starts with {quoted(first)}. {row_format.forms}"
+            )
+        delimiter, above = found.delimiter, found.lines_above
+        name_title(sample[:above], unused)
         # A prompt keeps its leading spaces, unless the header shows that the delimiter brings them.
-        padded = f"{delimiter} " in top[titles]
-        reader = csv.reader(
-            islice(file, titles, None), delimiter=delimiter, skipinitialspace=padded, strict=True
-        )
-        ended = titles
-        try:
-            header = next(reader)
-            names, width = tuple(header), max(index for index, name in enumerate(header, 1) if name.strip())
-            ended += reader.line_num
-            for cells in reader:
-                number, ended = ended + 1, titles + reader.line_num
-                if cells == header or not "".join(cells).strip():  # files that were joined repeat it
-                    continue
-                if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
-                    raise BadInput(
-                        f"{path}, line {number} has {len(cells)} cells, and the header has {width}. "
-                        f"Fill every column, and quote a cell that holds {delimiter!r}."
-                    )
+        is_padded = f"{delimiter} " in sample[above]
+        records = delimited.records(path, chain(sample, file), delimiter, above, is_padded)
+        _, header = next(records)
+        width = delimited.width_of(header)
+        names = tuple(header[:width])
+        for number, cells in records:
+            if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+                raise BadInput(
+                    f"{path}, line {number} has {len(cells)} cells, and the header has {width}. "
+                    f"Fill every column, and quote a cell that holds {delimiter!r}."
+                )
+            if cells != header:  # files that were joined repeat it
                 yield number, names, cells
-        except csv.Error as error:
-            raise BadInput(f"{path}, line {ended + 1} is not CSV ({error}). Check its quotes.") from None
 
 
-def _parquet(path: Path, is_known: Callable[[str], bool], forms: str) -> Iterator[Row]:
+def _parquet(path: Path, row_format: RowFormat) -> Iterator[Row]:
     import pyarrow as pa  # a fifth of a second, which other formats need not pay
     from pyarrow.parquet import ParquetFile
 
-    def values(column: Any) -> list[Any]:
+    def values(name: str, column: Any) -> list[Any]:
+        is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+        if not (row_format.is_read(name) or is_text):  # it may hold images, or what Python cannot
+            return [is_set or None for is_set in column.is_valid().to_pylist()]
         if pa.types.is_timestamp(column.type):  # Python has no nanoseconds
             column = column.cast(pa.timestamp("us"), safe=False)
-        return column.to_pylist()
+        if not pa.types.is_nested(column.type):
+            return column.to_pylist()
+        return [_without_padding(cell) for cell in column.to_pylist(maps_as_pydicts="strict")]
 
     try:
         with ParquetFile(path) as file:
@@ -157,11 +170,18 @@ def _parquet(path: Path, is_known: Callable[[str], bool], forms: str) -> Iterato
             limit = user_files.MAX_FILE_BYTES
             if sum(group.total_byte_size for group in groups) > limit:
                 raise BadInput(f"{path} unpacks to over {limit >> 20} MiB. Use a part of it.")
-            names = tuple(filter(is_known, file.schema_arrow.names))
-            if not names:
-                raise BadInput(f"{path} has only the columns {', '.join(file.schema_arrow.names)}. {forms}")
-            batches = file.iter_batches(columns=names)
-            rows = (cells for batch in batches for cells in zip(*map(values, batch.columns), strict=True))
+            names = tuple(file.schema_arrow.names)
+            if not row_format.weigh_header(list(names)):
+                raise BadInput(f"{path} has only the columns {listed(list(names))}. {row_format.forms}")
+            batches = (map(values, names, batch.columns) for batch in file.iter_batches())
+            rows = (cells for columns in batches for cells in zip(*columns, strict=True))
             yield from ((number, names, cells) for number, cells in enumerate(rows, 1))
-    except pa.ArrowException as error:
+    except (pa.ArrowException, KeyError) as error:  # a KeyError is a map's repeated key
         raise BadInput(f"{path} cannot be read as Parquet ({error}). Save it again.") from None
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives all objects in a column the same keys, and fills those that one lacks with nulls."""
+    if type(value) is dict:
+        return {str(key): _without_padding(item) for key, item in value.items() if item is not None}
+    return [_without_padding(item) for item in value] if type(value) is list else value

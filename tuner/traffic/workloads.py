@@ -3,34 +3,21 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
 
 import numpy as np
-from jinja2 import TemplateError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.base.identity import digest
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
+from servetune.tuner.traffic.encoding import PromptEncoder, TextModel, check_fits
 from servetune.tuner.traffic.files import TrafficFile, read_traffic
-from servetune.tuner.traffic.prompt import Chat, Prompt
+from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.traffic.settings import MAX_RANDOM_TOKENS, WorkloadConfig
 
 _WARM_UP_TOKENS = 4
 _LONG_RUN_S = 600
-_ANSWER_MARK = "\ue000answer\ue000"  # private-use characters, which no prompt of ours holds
-
-
-class TextModel(Protocol):
-    @property
-    def context_limit(self) -> int: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def stop_tokens(self) -> frozenset[int]: ...
-    @property
-    def tokenizer(self) -> Any | None: ...
 
 
 @dataclass(frozen=True)
@@ -91,34 +78,41 @@ def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
     return [0.0, *(gaps.cumsum() * scale).tolist()]
 
 
-def workload_notes(workload: WorkloadConfig, seed: int) -> tuple[Notice, ...]:
+def _file_notices(workload: WorkloadConfig, seed: int) -> list[Notice]:
     if not workload.path:
-        return ()
+        return []
+    notices = _file(workload).notices(workload.model_dump(include={"temperature", "top_p", "ignore_eos"}))
     seconds = (arrival_times(workload, seed) or [0])[-1]
     long = f"The requests arrive over {seconds / 60:,.0f} minutes. See workload.rate and workload.requests."
-    notes = _file(workload).notes
-    return (*notes, long) if seconds > _LONG_RUN_S else notes
+    return [*notices, long] if seconds > _LONG_RUN_S else notices
 
 
 def build_conversations(workload: WorkloadConfig, model: TextModel, seed: int) -> list[Conversation]:
+    return conversations_and_notices(workload, model, seed)[0]
+
+
+def conversations_and_notices(
+    workload: WorkloadConfig, model: TextModel, seed: int
+) -> tuple[list[Conversation], list[Notice]]:
     rng = random.Random(seed)
     if workload.name == "synthetic":
-        return [Conversation(request) for request in _synthetic(workload, model, rng)]
-    conversations = []
-    for prompt in chosen_prompts(workload):
+        return [Conversation(request) for request in _synthetic(workload, model, rng)], []
+    prompts, conversations = chosen_prompts(workload), []
+    encoder = PromptEncoder(model, prompts[0].source, workload.chat_template)
+    for prompt in prompts:
         max_tokens = min(prompt.max_tokens or workload.max_tokens, workload.max_tokens)
         if isinstance(prompt.content, int):
             length = min(prompt.content, workload.prompt_tokens)
             check_fits(prompt.origin, length, max_tokens, model, prompt_key="workload.prompt_tokens")
             ids = rng.choices(range(model.vocab_size), k=length)
         else:
-            ids = token_ids(prompt, workload, model)
+            ids = encoder.token_ids(prompt, max_tokens)
         runs_to_its_cap = workload.ignore_eos or isinstance(prompt.content, int)
         stop_tokens = frozenset() if runs_to_its_cap else model.stop_tokens
         opening = Request(ids, max_tokens, stop_tokens, rng.getrandbits(63))
-        conversations.append(Conversation(opening, _follow_up(prompt, workload, model), prompt.answer))
+        conversations.append(Conversation(opening, encoder.follow_up(prompt, max_tokens), prompt.answer))
         check_fits(prompt.origin, conversations[-1].longest_prompt, max_tokens, model)
-    return conversations
+    return conversations, [*_file_notices(workload, seed), *encoder.notices()]
 
 
 def warm_up_of(conversations: Sequence[Conversation], count: int) -> list[Conversation]:
@@ -145,70 +139,3 @@ def _synthetic(workload: WorkloadConfig, model: TextModel, rng: random.Random) -
         )
         for _ in range(workload.requests)
     ]
-
-
-def token_ids(prompt: Prompt, workload: WorkloadConfig, model: TextModel) -> list[int]:
-    if isinstance(prompt.content, int):
-        raise BadInput(f"{prompt.origin} holds a length, and real prompts are needed. Use a file of those.")
-    ids = prompt.content if isinstance(prompt.content, list) else _encode(prompt, workload, model)
-    if not ids or not all(0 <= token < model.vocab_size for token in ids):
-        raise BadInput(
-            f"{prompt.origin} must give token ids from 0 to {model.vocab_size - 1}. "
-            "Use the tokenizer that belongs to this model."
-        )
-    return ids
-
-
-def _encode(prompt: Prompt, workload: WorkloadConfig, model: TextModel) -> list[int]:
-    if model.tokenizer is None:
-        raise BadInput(
-            "model.path: no tokenizer was found, and the prompts are text. "
-            "Use workload=synthetic, or a file of prompt_token_ids."
-        )
-    if not workload.chat_template:
-        if isinstance(prompt.content, Chat):
-            raise BadInput(f"workload.chat_template: {prompt.origin} is a chat, which needs it. Use true.")
-        return list(model.tokenizer(prompt.content)["input_ids"])
-    if model.tokenizer.chat_template is None:
-        raise BadInput("workload.chat_template: this model has none. Use workload.chat_template=false.")
-    content = prompt.content
-    chat = content if isinstance(content, Chat) else Chat([{"role": "user", "content": content}])
-    try:
-        encoded = model.tokenizer.apply_chat_template(chat.messages, chat.tools, add_generation_prompt=True)
-    except (TemplateError, TypeError, ValueError) as error:
-        raise BadInput(
-            f"{prompt.origin} does not suit the model's chat template ({error}). Mend it."
-        ) from None
-    return list(encoded["input_ids"])
-
-
-def _follow_up(
-    prompt: Prompt, workload: WorkloadConfig, model: TextModel
-) -> tuple[list[int], list[int]] | None:
-    if prompt.follow_up is None or model.tokenizer is None:
-        return None
-    if not workload.chat_template:
-        raise BadInput("workload.chat_template: conversations need it. Use true, or another workload.")
-    turns = zip(("user", "assistant", "user"), (prompt.content, _ANSWER_MARK, prompt.follow_up), strict=True)
-    chat = [{"role": role, "content": content} for role, content in turns]
-    text = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    before, after = model.tokenizer(text.split(_ANSWER_MARK), add_special_tokens=False)["input_ids"]
-    return before, after
-
-
-def check_fits(
-    origin: str,
-    prompt_tokens: int,
-    max_tokens: int,
-    model: TextModel,
-    key: str = "workload.max_tokens",
-    prompt_key: str | None = None,
-) -> None:
-    room = model.context_limit - prompt_tokens
-    if max_tokens > room:
-        shorten = f"Lower {prompt_key}" if prompt_key else "Shorten it"
-        lower_the_cap = f", or lower {key} to {room}" if room > 0 else ""
-        raise BadInput(
-            f"{origin}: a prompt of {prompt_tokens} tokens and an output of {max_tokens} pass the model's "
-            f"context limit of {model.context_limit}. {shorten}{lower_the_cap}."
-        )

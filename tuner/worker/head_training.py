@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.drafts.eagle3 import Eagle3
 from servetune.runtime.engine.builder import EngineBuilder
 from servetune.runtime.scheduling.request import Request
@@ -15,9 +16,7 @@ from servetune.runtime.training.distillation import Distillation, TrainingSettin
 from servetune.tuner.config.graph_lists import default_sizes
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.services import TrainingService
-from servetune.tuner.traffic.bundled import gsm8k_training_prompts
-from servetune.tuner.traffic.files import read_traffic
-from servetune.tuner.traffic.workloads import check_fits, token_ids
+from servetune.tuner.traffic.training import training_prompts
 from servetune.tuner.trials.results.benchmarks import TrainedHead
 from servetune.tuner.trials.trial import Progress
 from servetune.tuner.worker.fit import check_fit
@@ -37,8 +36,8 @@ class Training(TrainingService):
         self._report = report
         self._by_config: dict[str, _HeadTraining] = {}
 
-    def prepare(self, config: Config) -> None:
-        self._of(config)
+    def prepare(self, config: Config) -> tuple[Notice, ...]:
+        return self._of(config).notices
 
     def generate_answers(self, config: Config) -> dict[str, int]:
         answers = self._of(config).answers
@@ -71,14 +70,12 @@ class _HeadTraining:
         if any(heads % count for count in self._kv_heads):
             choices = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
             raise BadInput(f"train.kv_heads must divide the target's {heads} heads. Choose from {choices}.")
-        file = train.prompts and read_traffic(train.prompts, "train.prompts", with_times=False)
-        prompts = file.prompts if file else gsm8k_training_prompts()
-        self._prompts = []
-        for prompt in prompts[: train.max_prompts]:
-            self._prompts.append(token_ids(prompt, config.workload, source))
-            check_fits(prompt.origin, len(self._prompts[-1]), train.max_tokens, source, "train.max_tokens")
+        self._prompts, notices = training_prompts(
+            train.prompts, train.max_prompts, train.max_tokens, source, config.workload.chat_template
+        )
         check_fit(config.changed({"draft.name": "none"}), [(config.placements[0], None)])
         self._builder = EngineBuilder(model_spec(config))
+        self.notices = (*notices, *source.warnings())
 
     @cached_property
     def answers(self) -> list[Request]:

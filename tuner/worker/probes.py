@@ -13,7 +13,8 @@ from servetune.runtime.models.base import Model
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.tuner.analysis.accuracy import matches_gsm8k
 from servetune.tuner.config.schema import Config
-from servetune.tuner.traffic.questions import ChoiceQuestion, read_choice_questions
+from servetune.tuner.traffic.encoding import is_far_too_long
+from servetune.tuner.traffic.questions import ChoiceQuestion, QuestionFile, read_choice_questions
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.measurement import RequestRecord
 from servetune.tuner.trials.trial import Progress
@@ -26,9 +27,9 @@ class Probes:
     def __init__(self, config: Config, report: Progress) -> None:
         self._source, self._report = open_source(config.model), report
         path = config.probes.multiple_choice
-        self._questions = (
-            [self._encoded(question) for question in read_choice_questions(path)] if path else []
-        )
+        file = read_choice_questions(path) if path else QuestionFile([], [])
+        self._questions = [self._encoded(question) for question in file.questions]
+        self.notices = file.notices
         self._choice_accuracy: float | None = None  # no knob that a trial can turn changes it
         self._unquantized: Model | None = None
 
@@ -101,6 +102,8 @@ class Probes:
         tokenizer = self._source.tokenizer
         if tokenizer is None:
             raise BadInput("probes.multiple_choice: the model has no tokenizer. Set the key to null.")
+        if is_far_too_long(question.prompt, self._source):
+            raise BadInput(f"{question.origin} is far past the context limit. Shorten it.")
         answered = tokenizer([f"{question.prompt} {letter}" for letter in question.letters])["input_ids"]
         tokens, letters = answered[0][:-1], [ids[-1] for ids in answered]
         if any(ids[:-1] != tokens for ids in answered):

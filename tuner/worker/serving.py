@@ -23,10 +23,9 @@ from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import ServingService
 from servetune.tuner.traffic.workloads import (
     arrival_times,
-    build_conversations,
+    conversations_and_notices,
     prompts_digest,
     warm_up_of,
-    workload_notes,
 )
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import GemmUse, KVUse, Measurement, Steps
@@ -82,7 +81,9 @@ class Serving:
         """
         self._config, self._source, self._report = config, open_source(config.model), report
         self._context_process = ContextProcess(config)
-        self._conversations = build_conversations(config.workload, self._source, config.seed)
+        self._conversations, self._workload_notices = conversations_and_notices(
+            config.workload, self._source, config.seed
+        )
         self._longest_prompt = max(c.longest_prompt for c in self._conversations)
         self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
         self._probes = Probes(config, report)
@@ -101,7 +102,8 @@ class Serving:
         config, source, model = self._config, self._source, self.ranks.own.builder.model
         builder = self.ranks.own.builder
         notes = [
-            *workload_notes(config.workload, config.seed),
+            *self._workload_notices,
+            *self._probes.notices,
             *source.warnings(),
             *builder.source.warnings(),
         ]

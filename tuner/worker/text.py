@@ -11,7 +11,7 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import TextService
-from servetune.tuner.traffic.workloads import Conversation, build_conversations, workload_notes
+from servetune.tuner.traffic.workloads import Conversation, conversations_and_notices
 from servetune.tuner.trials.trial import Checkpoint
 
 
@@ -27,9 +27,9 @@ class Texts(TextService):
         return ModelFiles(draft.path, "draft.path", draft.revision).commit if draft.path else None
 
     def conversations(self, config: Config) -> tuple[list[Conversation], tuple[Notice, ...]]:
-        workload, model = config.workload, self.open_model(config.model)
-        conversations = build_conversations(workload, model, config.seed)
-        return conversations, (*workload_notes(workload, config.seed), *model.warnings())
+        model = self.open_model(config.model)
+        conversations, notices = conversations_and_notices(config.workload, model, config.seed)
+        return conversations, (*notices, *model.warnings())
 
     def encode(self, model: ModelConfig, text: str) -> list[int]:
         tokenizer = self.open_model(model).tokenizer

@@ -47,7 +47,8 @@ def test_gsm8k_takes_the_last_number(text, answer, right):
 )
 def test_choice_files_as_people_save_them(name, saved, tmp_path):
     (tmp_path / name).write_bytes(saved.encode())
-    assert [(question.prompt, question.answer) for question in read_choice_questions(tmp_path / name)] == [
+    questions = read_choice_questions(tmp_path / name).questions
+    assert [(question.prompt, question.answer) for question in questions] == [
         ("What is 1+1?\nA. 1\nB. 2\nC. 3\nD. 4\nAnswer:", 1),
         ("Pick, please\nA. a;b\nB. é\nC. c\nD. d\nAnswer:", 0),
     ]

@@ -1,0 +1,27 @@
+"""The prompts that `train-draft` has its target answer."""
+
+from pathlib import Path
+
+from servetune.runtime.base.notices import Notice
+from servetune.tuner.traffic.bundled import gsm8k_training_prompts
+from servetune.tuner.traffic.encoding import PromptEncoder, TextModel, check_fits
+from servetune.tuner.traffic.files import read_traffic
+from servetune.tuner.traffic.unused import NOT_FOR_TRAINING, Unused
+
+
+def training_prompts(
+    path: Path | None, count: int | None, max_tokens: int, model: TextModel, uses_template: bool
+) -> tuple[list[list[int]], list[Notice]]:
+    """The token ids of the first `count` prompts, and what there is to say of their file."""
+    file = read_traffic(path, "train.prompts", with_times=False) if path else None
+    prompts = (file.prompts if file else gsm8k_training_prompts())[:count]
+    encoder, unused = PromptEncoder(model, prompts[0].source, uses_template), Unused(prompts[0].source)
+    encoded = []
+    for prompt in prompts:
+        encoded.append(encoder.token_ids(prompt, max_tokens))
+        check_fits(prompt.origin, len(encoded[-1]), max_tokens, model, "train.max_tokens")
+        if prompt.follow_up:
+            unused.add(NOT_FOR_TRAINING, "a second turn", prompt.number)
+        for name in file.output_columns if file and prompt.max_tokens else ():
+            unused.add(NOT_FOR_TRAINING, name, prompt.number)
+    return encoded, [*(file.notices({}) if file else []), *unused.notices(), *encoder.notices()]
