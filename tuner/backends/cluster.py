@@ -17,6 +17,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import BackendRequest
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.pool import Pool, Turns
+from servetune.tuner.backends.ray_start import tell_of_metadata_queries
 from servetune.tuner.base.console import say
 from servetune.tuner.base.urls import redacted, scrubbed
 from servetune.tuner.config.schema import Config
@@ -154,6 +155,7 @@ def _connected(address: str) -> Iterator[None]:
         yield
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    tell_of_metadata_queries(address)
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if "/" not in address and ":" in address:  # Ray would retry a dead address for minutes

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.disk import writing
 
 MAX_FILE_BYTES = 1 << 30
 
@@ -43,8 +44,12 @@ def check_writable(key: str, folder: Path) -> None:
 def write(file: Path, text: str) -> Path:
     """Readers see the whole file or none of it."""
     unfinished = file.with_name(f".{file.name}.new")
-    unfinished.write_text(text, encoding="utf-8", newline="")
-    return unfinished.replace(file)
+    try:
+        with writing(file):
+            unfinished.write_text(text, encoding="utf-8", newline="")
+            return unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def write_json(file: Path, content: Any) -> Path:

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Callable
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.disk import full_disk_behind
+from servetune.tuner.base.interrupts import is_interrupt
 from servetune.tuner.base.urls import with_urls_redacted
 from servetune.tuner.trials.failure import GateFailed, RunFailed
 
@@ -12,14 +14,28 @@ DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def exit_code_of(work: Callable[[], int]) -> int:
+    """Raises KeyboardInterrupt and DiskFull, which end more than one job."""
     try:
         return work()
-    except (BadInput, RunFailed) as error:
-        print(f"servetune: error: {with_urls_redacted(str(error))}", file=sys.stderr)
+    except Exception as error:
+        if full := full_disk_behind(error):
+            raise full from None
+        if is_interrupt(error):
+            raise KeyboardInterrupt from None
+        return _explain(error)
+
+
+def say_error(error: Exception) -> None:
+    print(f"servetune: error: {with_urls_redacted(str(error))}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> int:
+    if isinstance(error, BadInput | RunFailed):
+        say_error(error)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
-    except GateFailed as failure:
-        print(f"servetune: gate failed: {failure}", file=sys.stderr)
+    if isinstance(error, GateFailed):
+        print(f"servetune: gate failed: {error}", file=sys.stderr)
         return GATE_FAILED
-    except Exception:  # a bug; the other jobs of a sweep still run
-        print(with_urls_redacted(traceback.format_exc()), end="", file=sys.stderr)
-        return FAILED
+    # A bug. The other jobs of a sweep still run.
+    print(with_urls_redacted(traceback.format_exc()), end="", file=sys.stderr)
+    return FAILED

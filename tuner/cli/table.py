@@ -1,5 +1,6 @@
 """The commands. Each is a module of servetune.tuner.commands, with a function `run(invocation)`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -7,30 +8,190 @@ from dataclasses import dataclass
 class Command:
     module: str
     summary: str
+    keys: Mapping[str, str]  # for its help: the main keys and groups, with their meanings
+    example: str  # its arguments
+    needs: str = ""  # the arguments that it cannot do without
     is_tracked: bool = True  # it makes an MLflow run, and so does a sweep of it
     resumes: bool = False  # it may write to its earlier `out` again
+    writes_to: str | None = "out"  # the key of its folder, unless `out` is typed; None if it has none
 
+
+_OUT = {"out": "The folder for its files; by default a new one in home/runs"}
+_MODEL = {"model": "A preset, such as qwen3_8b", "model.path": "The model's hub id or folder"}
+_DRAFT = {"draft": "none, or the head mha or gqa", "draft.path": "Another EAGLE3 head's hub id or folder"}
+_SERVING = {
+    **_MODEL,
+    "model.quantization": "none, mxfp8 or nvfp4",
+    **_DRAFT,
+    "workload": "gsm8k, mt_bench or synthetic",
+    "workload.path": "A file of your prompts, conversations or trace",
+    "workload.concurrency": "The number of clients",
+    "workload.rate": "Arrivals per second, in place of a fixed number of clients",
+    "backend": "builtin, vllm, sglang, trtllm or openai",
+    "backend.url": "The address of a running server",
+    **_OUT,
+}
 
 COMMANDS = {
     "tune": Command(
         "tune",
         "Search tiles, graph list and serving knobs; confirm the winner; write best.yaml",
+        {
+            "search.objective": "throughput, goodput or pareto",
+            "search.trials": "How many settings to try",
+            "search.timeout_s": "No trial starts after this many seconds",
+            "search.study": "A name under which the study resumes and can be extended",
+            "goodput.ttft_ms": "The most TTFT that a good request has",
+            "goodput.tpot_ms": "The most TPOT that a good request has",
+            "gates.max_memory_gb": "A limit that the winner must keep, as is every other gate",
+            **_SERVING,
+        },
+        "workload.rate=20 goodput.ttft_ms=200 search.study=chat",
         resumes=True,
     ),
-    "measure": Command("measure", "Run one configuration; with -m, sweep over several"),
-    "compare": Command("compare", "Measure values of one variable in turns, and report the differences"),
-    "diagnose": Command("diagnose", "Find the variable behind a drop in acceptance"),
+    "measure": Command(
+        "measure",
+        "Run one configuration; with -m, sweep over several",
+        {
+            **_SERVING,
+            "gates.reference": "The folder of a finished run to test this one against",
+            "gates.record": "A folder that receives this run as a reference",
+        },
+        "-m workload.concurrency=1,8 out=sweep",
+    ),
+    "compare": Command(
+        "compare",
+        "Measure values of one variable in turns, and report the differences",
+        {
+            "compare.key": "The key or group to vary",
+            "compare.values": "Its values; each later one is compared with the first",
+            "compare.repeats": "How many times each value runs",
+            **_SERVING,
+        },
+        "compare.key=draft compare.values=[mha,gqa]",
+        needs="compare.key=KEY compare.values=[A,B]",
+    ),
+    "diagnose": Command(
+        "diagnose",
+        "Find the variable behind a drop in acceptance",
+        {
+            "diagnose.other_head": "The head to swap in",
+            "gates.reference": "The folder of a healthy run; without one, a control is measured",
+            **_SERVING,
+        },
+        "experiment=collapse",
+    ),
     "export": Command(
         "export",
         "Write a run's config for TensorRT-LLM, vLLM or SGLang, with its launch command",
+        {
+            "export.from": "The folder of a finished run",
+            "export.target": "vllm, sglang or trtllm",
+            "export.version": "That engine's release; by default the newest known",
+            "export.config": "best, or a point of the front such as pareto-2",
+            **_OUT,
+        },
+        "export.from=RUN_FOLDER export.target=vllm export.version=0.35.0",
+        needs="export.from=RUN_FOLDER export.target=ENGINE",
         is_tracked=False,
     ),
-    "report": Command("report", "Write the HTML report of a run or a sweep again", is_tracked=False),
-    "train-draft": Command("train_draft", "Train an EAGLE3 head for a target"),
-    "export-draft": Command("export_draft", "Write a bundled head as a full checkpoint", is_tracked=False),
-    "kv-size": Command("kv_size", "KV bytes per token on each rank, by head count", is_tracked=False),
-    "bench gemm": Command("bench_gemm", "Time the MXFP8 GEMM beside cuBLAS and Marlin (needs a GPU)"),
-    "bench engine": Command("bench_engine", "Time decode steps and a mixed workload"),
-    "ui": Command("ui", "Start the MLflow UI on loopback", is_tracked=False),
-    "sync": Command("sync", "Send MLflow the runs that it missed while it was down", is_tracked=False),
+    "report": Command(
+        "report",
+        "Write the HTML report of a run or a sweep again",
+        {
+            "report.from": "The folder of a run or a sweep",
+            "out": "Another folder for the report; by default it goes to that one",
+        },
+        "report.from=RUN_FOLDER",
+        needs="report.from=RUN_FOLDER",
+        is_tracked=False,
+        writes_to="report.from",
+    ),
+    "train-draft": Command(
+        "train_draft",
+        "Train an EAGLE3 head for a target",
+        {
+            **_MODEL,
+            "train.kv_heads": "Numbers of KV heads; one draft head is trained for each",
+            "train.prompts": "A file of prompts; by default GSM8K's training questions",
+            "train.max_prompts": "How many of them to use",
+            "train.epochs": "Passes over the target's answers",
+            "train.timeout_s": "Squeezes the schedule into this many seconds",
+            **_OUT,
+        },
+        "model.path=/models/mine train.prompts=prompts.jsonl out=heads",
+    ),
+    "export-draft": Command(
+        "export_draft",
+        "Write a bundled head as a full checkpoint",
+        {**_DRAFT, **_MODEL, **_OUT},
+        "draft=gqa out=full",
+        is_tracked=False,
+    ),
+    "kv-size": Command(
+        "kv_size",
+        "KV bytes per token on each rank, by head count",
+        {
+            "kv_size.kv_heads": "The numbers of KV heads to list",
+            "kv_size.head_dim": "The size of a head",
+            "kv_size.layers": "The number of layers",
+            "kv_size.tp": "The number of ranks",
+        },
+        "kv_size.kv_heads=[8] kv_size.layers=36 kv_size.tp=2",
+        is_tracked=False,
+        writes_to=None,
+    ),
+    "bench gemm": Command(
+        "bench_gemm",
+        "Time the MXFP8 GEMM beside cuBLAS and Marlin (needs a GPU)",
+        {
+            "bench.shapes": "minimax_m3_tp1, minimax_m3_tp4, model, or a list of [N,K,count]",
+            "bench.rows": "The values of M",
+            "search.tile_trials": "The mean number of tiles to time for each shape",
+            **_OUT,
+        },
+        "bench.shapes=minimax_m3_tp4 bench.rows=[1,16,64]",
+    ),
+    "bench engine": Command(
+        "bench_engine",
+        "Time decode steps and a mixed workload",
+        {
+            **_MODEL,
+            "bench.quantizations": "The weight formats to run",
+            "bench.batches": "The batch sizes at which a decode step is timed",
+            "bench.mixed_requests": "The mixed workload's number of requests",
+            "bench.mixed_concurrency": "Its number of clients",
+            **_OUT,
+        },
+        "model=qwen3_8b model.random_weights=true bench.batches=[1,16]",
+    ),
+    "ui": Command(
+        "ui",
+        "Start the MLflow UI on loopback",
+        {
+            "home": "The folder whose runs it shows",
+            "ui.port": "Its port on 127.0.0.1",
+            "tracking.experiment": "The experiment that the printed address opens",
+        },
+        "ui.port=5001",
+        is_tracked=False,
+        writes_to=None,
+    ),
+    "sync": Command(
+        "sync",
+        "Send MLflow the runs that it missed while it was down",
+        {
+            "tracking.uri": "The server that the runs were meant for",
+            "home": "The folder that they were made in",
+            "search.storage": "The PostgreSQL database that they were made with, if any",
+        },
+        "tracking.uri=http://HOST:5000",
+        is_tracked=False,
+        writes_to=None,
+    ),
 }
+
+
+def command_in(words: Sequence[str]) -> str | None:
+    """The one that they start with."""
+    return next((name for name in COMMANDS if list(words[: len(name.split())]) == name.split()), None)

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.base.console import results
+from servetune.tuner.base.console import results, say
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.stores.database import Database, store_file
 from servetune.tuner.tracking.mlflow_server import TrackingServer
@@ -18,8 +18,17 @@ def run(invocation: Invocation) -> None:
     server = TrackingServer(config.home, given.as_given("tracking.uri"), config.tracking.experiment)
     with closing(Database(config.home, given.as_given("search.storage"))) as database:
         box = Outbox(database, server)
-        before = box.waiting()
         box.send_leftovers()
+        elsewhere = " ".join(
+            f"{count} runs wait for another MLflow store. Send them with `{box.sync_command(destination)}`."
+            for destination, count in box.waiting_elsewhere().items()
+        )
         if box.met_an_outage:
-            raise RunFailed(f"{box.waiting()} runs still wait for {server.name}.")
-        results.print(f"Sent {before - box.waiting()} runs to {server.name}.")
+            raise RunFailed(f"{box.waiting()} runs still wait for {server.name}. {elsewhere}".strip())
+    if elsewhere and not (box.sent or config.tracking.uri):
+        raise RunFailed(f"No run waits for {server.name}. {elsewhere}")
+    results.print(f"Sent {box.sent} runs to {server.name}.")
+    if elsewhere:
+        say(elsewhere, "yellow")
+    if box.set_aside:
+        raise RunFailed(f"{server.name} refused {box.set_aside} runs.")

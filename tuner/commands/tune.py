@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.interrupts import is_interrupt, uninterrupted
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.judge import open_judged_job
 from servetune.tuner.jobs.start import JobPlan
@@ -26,10 +27,12 @@ def run(invocation: Invocation) -> None:
         write_up = WriteUp(job, judge, tuning)
         try:
             verdict, final = tuning.search_and_decide(engine)
-        except KeyboardInterrupt:
-            write_up.conclude("keep_default", None, interrupted=True)
+        except BaseException as error:
+            if is_interrupt(error):
+                write_up.conclude("keep_default", None, interrupted=True)
             raise
-        result = write_up.conclude(verdict, final)
+        with uninterrupted():
+            result = write_up.conclude(verdict, final)
     if result.verdict == "infeasible":
         raise GateFailed(_why_infeasible(result))
 

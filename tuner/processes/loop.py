@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from servetune.runtime.base.errors import BadInput, PeerLost
+from servetune.tuner.base.disk import full_disk_behind
 from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.worker import WorkerFault
 from servetune.tuner.trials.trial import Progress
@@ -37,28 +38,34 @@ def answer_calls(make_services: Callable[[Progress, Connection], Sequence[object
         try:
             call: Call[object] = connection.recv()
         except (EOFError, ConnectionError):
-            return _die_with_the_tuner()
+            _die_with_the_tuner()
         try:
             connection.send(("result", call.on(*services)))
-        except BadInput as error:
-            connection.send(("bad input", str(error)))
-        except (WorkerFault, PeerLost) as fault:  # of another role or rank
-            give_up(str(fault))
         except Exception as error:
-            if select.select([sys.stdin], [], [], 0.1)[0]:  # the call failed because its caller died
-                return _die_with_the_tuner()
-            traceback.print_exc()
-            give_up(f"{type(error).__name__}: {error}")
+            if full := full_disk_behind(error):
+                give_up(str(full), "disk full")
+            if not isinstance(error, BadInput):
+                _fail(error)
+            connection.send(("bad input", str(error)))
 
 
-def give_up(reason: str) -> NoReturn:
+def _fail(error: Exception) -> NoReturn:
+    if isinstance(error, WorkerFault | PeerLost):  # of another role or rank
+        give_up(str(error))
+    if select.select([sys.stdin], [], [], 0.1)[0]:  # the call failed because its caller died
+        _die_with_the_tuner()
+    traceback.print_exc()
+    give_up(f"{type(error).__name__}: {error}")
+
+
+def give_up(reason: str, kind: Literal["error", "disk full"] = "error") -> NoReturn:
     """Tells the caller, and exits at once: other ranks may be waiting for this one."""
     with suppress(OSError):
-        Connection(os.dup(int(sys.argv[1]))).send(("error", reason))
+        Connection(os.dup(int(sys.argv[1]))).send((kind, reason))
     _die()
 
 
-def _die_with_the_tuner() -> None:
+def _die_with_the_tuner() -> NoReturn:
     os.read(sys.stdin.fileno(), 1)
     _die()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.disk import DiskFull
 from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.gpu_lock import lock_gpus
 from servetune.tuner.trials.failure import RunFailed
@@ -137,4 +138,7 @@ class Worker:
             case "error", reason:
                 self.stop()
                 raise WorkerFault(reason)
+            case "disk full", reason:
+                self.stop()
+                raise DiskFull(reason)
         return message

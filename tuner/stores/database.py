@@ -1,9 +1,8 @@
 """The study store: `home/studies.db`, or the PostgreSQL database at search.storage."""
 
-import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,15 @@ from alembic import command
 from alembic.config import Config as AlembicConfig
 from alembic.util import CommandError
 from filelock import FileLock, Timeout
-from sqlalchemy import Connection, Executable, Row, create_engine, func, select
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import Connection, Executable, Row, create_engine
+from sqlalchemy.exc import DBAPIError, IntegrityError, NoSuchModuleError, SQLAlchemyError
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.causes import causes
+from servetune.tuner.base.disk import writing
 from servetune.tuner.base.urls import redacted, scrubbed
-from servetune.tuner.stores.optuna_storage import OptunaStorage
+from servetune.tuner.stores.advisory_lock import AdvisoryLock
+from servetune.tuner.stores.optuna_storage import OptunaFailed, OptunaStorage
 from servetune.tuner.stores.sqlite import create_once
 from servetune.tuner.trials.failure import RunFailed
 
@@ -32,17 +34,24 @@ class Database:
 
     def __init__(self, home: Path, url: str | None = None) -> None:
         self._home, self._url = home, url and re.sub("^postgres:", "postgresql:", url)
-        self._name = f"search.storage: {redacted(url)}" if url else f"home: {store_file(home)}"
+        self.public_url = url and redacted(url)
+        self._name = f"search.storage: {self.public_url}" if url else f"home: {store_file(home)}"
         self.is_in_home = not url
         self._open: Connection | None = None
+        self._advisory_locks: set[AdvisoryLock] = set()
         try:
-            self._connect()
-        except ImportError as error:
-            mend = f"It needs the package {error.name}, which servetune's `postgres` extra installs."
+            with self._naming_the_file():
+                self._connect()
+        except (ImportError, NoSuchModuleError):
+            mend = "It needs the package psycopg, which servetune's `postgres` extra installs."
+            if not url:
+                raise
+            if driver := re.match(r"postgresql\+(?!psycopg:)(\w+)", url):
+                mend = f"Its driver, {driver[1]}, is not installed. Start the URL with plain postgresql://."
             raise BadInput(f"{self._name} cannot be opened. {mend}") from None
         except CommandError:
             raise BadInput(f"{self._name} was written by a newer servetune. Use that version.") from None
-        except (SQLAlchemyError, RuntimeError) as error:
+        except (SQLAlchemyError, OptunaFailed, RuntimeError) as error:
             mend = "Check the server and the URL" if url else "Move it away, or choose another home"
             raise BadInput(f"{self._name} cannot be opened ({self._cause(error)}). {mend}.") from None
 
@@ -61,8 +70,9 @@ class Database:
             "hide_parameters": True,
         }
         self._engine = create_engine(url, **options)
-        with self.lock("schema", wait=True):
-            self.optuna = OptunaStorage(url, options)
+        with ExitStack() as held:
+            self._take("schema", True, held)
+            self.optuna = OptunaStorage(url, options, self._under_our_locks)
             with self._engine.begin() as connection:
                 if not self._url:  # Python's driver begins no transaction before CREATE TABLE
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -84,12 +94,8 @@ class Database:
             yield self._open
             return
         try:
-            with self._engine.begin() as self._open:
+            with self._explaining(), self._engine.begin() as self._open:
                 yield self._open
-        except SQLAlchemyError as error:
-            raise RunFailed(
-                f"{self._name} failed ({self._cause(error)}). The same command resumes."
-            ) from None
         finally:
             self._open = None
 
@@ -99,27 +105,63 @@ class Database:
 
     def write(self, statement: Executable) -> int:
         """Returns how many rows it changed."""
-        with self.transaction() as connection:
+        with self._under_our_locks(), self.transaction() as connection:
             return connection.execute(statement).rowcount
 
     @contextmanager
     def lock(self, name: str, wait: bool = False) -> Iterator[bool]:
         """Yields whether it was free. However its holder ends, the lock is released."""
         with ExitStack() as held:
-            if self._url:
-                number = int.from_bytes(hashlib.sha256(f"servetune {name}".encode()).digest()[:7])
-                connection = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
-                held.callback(connection.close)
-                held.callback(connection.invalidate)  # ends the session, whose lock it is
-                take = func.pg_advisory_lock if wait else func.pg_try_advisory_lock
-                taken = connection.scalar(select(take(number))) is not False
-            else:
-                try:
-                    held.enter_context(FileLock(self._home / "locks" / name, timeout=-1 if wait else 0))
-                    taken = True
-                except Timeout:
-                    taken = False
+            with self._explaining():
+                taken = self._take(name, wait, held)
             yield taken
 
+    def _take(self, name: str, wait: bool, held: ExitStack) -> bool:
+        if not self._url:
+            try:
+                held.enter_context(FileLock(self._home / "locks" / name, timeout=-1 if wait else 0))
+            except Timeout:
+                return False
+            return True
+        lock = AdvisoryLock(self._engine, name, wait)
+        held.callback(lock.release)
+        if taken := lock.take():
+            self._advisory_locks.add(lock)
+            held.callback(self._advisory_locks.discard, lock)
+        return taken
+
+    @contextmanager
+    def _under_our_locks(self) -> Iterator[None]:
+        """Other connections come back by themselves after an outage, and would hide that a lock is lost."""
+        with self._explaining():
+            for lock in list(self._advisory_locks):
+                if not (lock.is_held() or lock.take()):
+                    self._advisory_locks.remove(lock)  # the run's own end is still to be written
+                    raise RunFailed(self._taken_over())
+            yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            with self._naming_the_file():
+                yield
+        except (SQLAlchemyError, OptunaFailed) as error:
+            if isinstance(error, IntegrityError) and self._advisory_locks:  # the other has ended since
+                raise RunFailed(self._taken_over()) from None
+            raise RunFailed(
+                f"{self._name} failed ({self._cause(error)}). The same command resumes."
+            ) from None
+
+    def _naming_the_file(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._url else writing(store_file(self._home))
+
+    def _taken_over(self) -> str:
+        return (
+            f"{self._name} lost its connection, and another command has taken this study since. "
+            "The same command resumes, once that one has ended."
+        )
+
     def _cause(self, error: Exception) -> str:
-        return scrubbed(getattr(error, "orig", error), self._url or "")
+        """In the driver's words. Optuna's blame the data."""
+        of_the_driver = (cause.orig for cause in causes(error) if isinstance(cause, DBAPIError))
+        return scrubbed(next(of_the_driver, error), self._url or "")

@@ -10,6 +10,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.files import read_text, write_json
 from servetune.tuner.base.text import first_problem
 from servetune.tuner.config.schema import Config
+from servetune.tuner.stores.sweep_progress import SweepProgress
 from servetune.tuner.trials.results.base import RESULT_FORMAT, Result, Stored
 from servetune.tuner.trials.results.benchmarks import EngineBenchResult, GemmBenchResult, TrainingResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, ServingResult
@@ -48,9 +49,16 @@ def read_result(folder: Path, key: str, defaults: Config) -> Result:
     return _validated(_RESULT_TYPES.get(str(stored.get("command")), Result), stored, folder, key)
 
 
+def holds_a_sweep(folder: Path) -> bool:
+    """A finished one or not."""
+    return (folder / SWEEP_FILE).exists() or SweepProgress(folder).plan() is not None
+
+
 def read_sweep(folder: Path, key: str, defaults: Config) -> SweepResult:
     """With the result of each job that has one."""
-    sweep = _validated(SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key)
+    sweep = SweepProgress(folder).so_far() or _validated(
+        SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key
+    )
     jobs = [
         job.model_copy(update={"result": read_result(folder / job.folder, key, defaults)})
         if (folder / job.folder / RESULT_FILE).exists()

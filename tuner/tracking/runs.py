@@ -108,7 +108,7 @@ def tracked_run(
     box: Outbox, name: str, tags: Mapping[str, Any], params: Mapping[str, Any], parent: str | None = None
 ) -> Iterator[TrackedRun]:
     """A command's own run. Its children inherit its tags."""
-    with box.database.lock(f"runs-{box.owner}"):
+    with box.database.lock(f"runs-{box.owner}", wait=True):
         box.send_leftovers()
         run = TrackedRun(box, name, _as_text(tags), parent)
         run.log(params)
@@ -120,4 +120,4 @@ def tracked_run(
                 box.send(insist=True)
                 box.send_leftovers()
                 if waiting := box.waiting():
-                    say(f"{waiting} runs wait for MLflow. The next command or `servetune sync` sends them.")
+                    say(f"{waiting} runs wait for MLflow. Send them with `{box.sync_command()}`.")

@@ -20,6 +20,7 @@ from servetune.tuner.cli.hydra_app.composition import explained
 from servetune.tuner.cli.hydra_app.credentials import without_credentials
 from servetune.tuner.cli.hydra_app.multirun import run_sweep
 from servetune.tuner.cli.hydra_app.task import Task
+from servetune.tuner.cli.hydra_app.yml_files import read_yml_files
 from servetune.tuner.cli.overrides import quote_paths
 
 
@@ -48,6 +49,7 @@ def dispatch(command: str, arguments: list[str]) -> list[int]:
 
 def _create_hydra(args: argparse.Namespace) -> Hydra:
     version.setbase("1.3")
+    read_yml_files()
     search_path = create_config_search_path("pkg://servetune.conf")
     for folder in filter(None, (args.config_path, args.config_dir)):
         if not absolute(Path(folder)).is_dir():

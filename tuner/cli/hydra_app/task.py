@@ -1,7 +1,6 @@
 """One job, from the config that Hydra composed to its exit code."""
 
-from collections.abc import Iterable
-from contextlib import chdir
+from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -11,9 +10,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from servetune.tuner.base import interrupts
 from servetune.tuner.base.console import say
+from servetune.tuner.base.disk import DiskFull
+from servetune.tuner.base.files import absolute, check_writable
 from servetune.tuner.base.urls import with_urls_redacted
-from servetune.tuner.cli.exit_codes import DONE, exit_code_of
+from servetune.tuner.cli.exit_codes import DONE, FAILED, INTERRUPTED, exit_code_of, say_error
 from servetune.tuner.cli.hydra_app.composition import (
     explained,
     given_config,
@@ -21,12 +23,23 @@ from servetune.tuner.cli.hydra_app.composition import (
     recompose,
     typed_overrides,
 )
+from servetune.tuner.cli.hydra_app.sweep_plan import label_of
 from servetune.tuner.cli.overrides import key_of
+from servetune.tuner.cli.sweep_jobs import JobOfASweep, check_outside_a_sweep
 from servetune.tuner.cli.table import COMMANDS
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.tree import Tree
 from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.folder_lock import holding
 from servetune.tuner.jobs.invocation import Invocation, SweepMember
+from servetune.tuner.stores.sweep_progress import SweepProgress
+
+
+class SweepStopped(BaseException):
+    """Hydra would keep an Exception for later, and go on to the next job."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -35,15 +48,32 @@ class Task:
 
     command: str
     folder: Path  # where the command was typed: Ray starts a job elsewhere
+    sweep_out: Path | None = None
     parent: str | None = None  # the key of its sweep's run
     swept: tuple[str, ...] = ()
 
     def __call__(self, composed: DictConfig) -> int:
-        with chdir(self.folder):
-            return exit_code_of(lambda: self._run(composed))
+        is_launched = not interrupts.are_handled()  # in another process than the command's
+        with interrupts.handled(), chdir(self.folder):
+            try:
+                return exit_code_of(lambda: self._run_once(composed))
+            except DiskFull as full:
+                if self.sweep_out and not is_launched:
+                    raise SweepStopped(full) from None
+                say_error(full)
+                return FAILED
+            except KeyboardInterrupt:
+                if not is_launched:
+                    raise
+                say("servetune: interrupted")
+                return INTERRUPTED
 
-    def label(self, overrides: Iterable[str]) -> str:
-        return with_urls_redacted(" ".join(o for o in overrides if key_of(o) in self.swept))
+    def _run_once(self, composed: DictConfig) -> int:
+        if not self.sweep_out:
+            return self._run(composed)
+        hydra = HydraConfig.get()
+        job = JobOfASweep(SweepProgress(self.sweep_out), hydra.job.num, Path(hydra.runtime.output_dir))
+        return job.run_once(lambda: self._run(composed))
 
     def _run(self, composed: DictConfig) -> int:
         values, typed = self._values(composed), typed_overrides()
@@ -52,10 +82,24 @@ class Task:
             return given_config(recompose(key, value, named_in) | {"out": values["out"]})
 
         # Most bad input is refused here, before the seconds that the command's imports take.
-        given, member = given_config(values), SweepMember(self.parent, self.label(typed))
-        module = import_module(f"servetune.tuner.commands.{COMMANDS[self.command].module}")
-        module.run(Invocation(self.command, given, list(map(key_of, typed)), recomposed, member))
+        given, typed_keys = given_config(values), list(map(key_of, typed))
+        member = SweepMember(self.parent, label_of(typed, self.swept))
+        with self._holding_its_folder(given, typed_keys):
+            module = import_module(f"servetune.tuner.commands.{COMMANDS[self.command].module}")
+            module.run(Invocation(self.command, given, typed_keys, recomposed, member))
         return DONE
+
+    def _holding_its_folder(self, given: GivenConfig, typed_keys: list[str]) -> AbstractContextManager[None]:
+        key, config = COMMANDS[self.command].writes_to, given.provisional
+        if key and key != "out" and "out" not in typed_keys:
+            folder = absolute(Path(given.as_given(key))) if given.as_given(key) else None
+            return holding(folder, key) if folder and folder.is_dir() else nullcontext()
+        if not key or self.sweep_out:  # a sweep's job holds its `out` already
+            return nullcontext()
+        if config.out.is_relative_to(config.home):
+            check_writable("home", config.home)
+        check_outside_a_sweep(config.out)
+        return holding(config.out)
 
     def _values(self, composed: DictConfig) -> dict[str, Any]:
         hydra = HydraConfig.get()

@@ -50,25 +50,26 @@ class Study(Generic[Candidate]):
         self._ended: list[FrozenTrial] = []
         self._sampling: optuna.Study | None = None
         self._sampling_until = 0
-        self._stored: optuna.Study | None = None
-        self._is_stored: Callable[[Candidate], bool] = lambda _: False
+        self._keep: Callable[[Candidate, FrozenTrial], None] | None = None
         self.tried: set[Candidate] = set()
 
     def keep_in(self, store: OptunaStorage, name: str, format_1_text: Callable[[Candidate], str]) -> None:
         """The trials that format 1 stored have no identity, and are known by their text."""
-        self._stored = optuna.create_study(
-            storage=store.storage, study_name=name, directions=self._directions, load_if_exists=True
-        )
-        attributes = [trial.user_attrs for trial in self._stored.get_trials(deepcopy=False)]
+        with store.guarded():
+            stored = optuna.create_study(
+                storage=store.storage, study_name=name, directions=self._directions, load_if_exists=True
+            )
+            attributes = [trial.user_attrs for trial in stored.get_trials(deepcopy=False)]
         identities = {found["identity"] for found in attributes if "identity" in found}
         texts = {found["measured"] for found in attributes if "identity" not in found}
 
-        def is_stored(candidate: Candidate) -> bool:
-            return self._space.identity(candidate) in identities or bool(
-                texts and format_1_text(candidate) in texts
-            )
+        def keep(candidate: Candidate, trial: FrozenTrial) -> None:
+            if self._space.identity(candidate) in identities or (texts and format_1_text(candidate) in texts):
+                return
+            with store.guarded():
+                stored.add_trial(trial)
 
-        self._is_stored = is_stored
+        self._keep = keep
 
     def ask(self, preferred: Iterable[Candidate | None] = ()) -> Candidate | None:
         """The first of `preferred` that is new, or else the sampler's choice. None if none is left."""
@@ -99,9 +100,9 @@ class Study(Generic[Candidate]):
         self._ended.append(trial(TrialState.PRUNED if failure else TrialState.COMPLETE))
         if self._sampling:
             self._sampling.add_trial(self._ended[-1])
-        if self._stored and not self._is_stored(candidate):
-            self._stored.add_trial(
-                trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
+        if self._keep:
+            self._keep(
+                candidate, trial(TrialState.FAIL) if failure and not failure.pruned else self._ended[-1]
             )
 
     def importance(self) -> dict[str, float]:
