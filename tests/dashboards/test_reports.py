@@ -13,9 +13,9 @@ from pathlib import Path
 
 import plotly.graph_objects
 import pytest
+from servetune.dashboards.charts import charts_of, padding_of
 
 import forked
-from servetune.dashboards.charts import charts_of, padding_of
 from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.stores.sqlite import sqlite_url
 from servetune.tuner.tracking.mlflow_server import MlflowClient

@@ -18,6 +18,7 @@ _MIN_CONVERSATIONS = 3
 _MIN_ROUNDS = 12
 # A test that passes proves its size healthy only if it rules out a drop this large.
 _COLLAPSE = 0.15
+_LOWEST_VALUES = {"acceptance_length": 1}  # of the other metrics, 0
 
 # By conversation: tokens and rounds in the run, then tokens and rounds in the reference.
 _PairedCounts = Mapping[int, np.ndarray]
@@ -33,7 +34,8 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
         if side in ("min", "max") and limit is not None and applies:
             value = metrics.get(metric)
             passed = value is not None and (value >= limit if side == "min" else value <= limit)
-            gates.append(Gate(key, passed, value, limit))
+            can_fail = not passed or side == "max" or limit > _LOWEST_VALUES.get(metric, 0)
+            gates.append(Gate(key, passed, value, limit, can_fail=can_fail))
     return gates
 
 
@@ -119,9 +121,9 @@ def _accuracy_test(pairs: Sequence[tuple[Counts, Counts]], alpha: float) -> Gate
     theirs_right = sum(bool(theirs.correct) for _, theirs in pairs)
     fewest_gained = int(stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
     right, limit = theirs_right + gained - lost, max(theirs_right + 2 * fewest_gained - gained - lost, 0)
-    return Gate(
-        "gsm8k_accuracy", right >= limit, right / len(pairs), limit / len(pairs), theirs_right / len(pairs)
-    )
+    value, floor, reference = (count / len(pairs) for count in (right, limit, theirs_right))
+    # With few right answers in the reference, even the loss of them all could be chance.
+    return Gate("gsm8k_accuracy", right >= limit, value, floor, reference, can_fail=0.5**theirs_right < alpha)
 
 
 def junit_xml(gates: Sequence[Gate], provisional: bool) -> str:
@@ -132,6 +134,8 @@ def junit_xml(gates: Sequence[Gate], provisional: bool) -> str:
     )
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="provisional", value=str(provisional).lower())
+    if idle := [gate.name for gate in gates if not gate.is_a_test]:
+        ElementTree.SubElement(properties, "property", name="cannot_fail", value=", ".join(idle))
     for gate in gates:
         case = ElementTree.SubElement(suite, "testcase", classname="servetune.gates", name=gate.name)
         if not gate.passed:

@@ -1,5 +1,6 @@
 """What a search maximises, and how its outcome stands against the limits."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -41,11 +42,19 @@ def binding_limits(trials: Sequence[tuple[str, Sequence[Gate]]]) -> BindingLimit
     if not failing:
         return None
     closest, its_gates = min(failing, key=lambda trial: max(gate.miss for gate in trial[1]))
-    worst = max((gate for gate in its_gates if not gate.passed), key=lambda gate: gate.miss)
+    missed = tuple(gate for gate in its_gates if not gate.passed)
+    worst = max(missed, key=lambda gate: gate.miss)
     limits = []
     for name in dict.fromkeys(gate.name for _, gates in failing for gate in gates if not gate.passed):
         held = [gate for _, gates in trials for gate in gates if gate.name == name]
-        best = min(held, key=lambda gate: gate.miss)
+        best = min(held, key=_shortfall)
         failures = sum(not gate.passed for gate in held)
         limits.append(LimitRecord(name, failures, len(held), best.value, best.limit))
-    return BindingLimit(worst.name, worst.value, worst.limit, worst.miss, closest, limits)
+    return BindingLimit(worst.name, worst.value, worst.limit, worst.miss, closest, limits, missed)
+
+
+def _shortfall(gate: Gate) -> float:
+    """Below 0 for a value with room to spare."""
+    if gate.value is None:
+        return math.inf
+    return abs(gate.value - gate.limit) * (-1 if gate.passed else 1)

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from servetune.dashboards.report import sweep_report_files
+from servetune.dashboards.formats.files import sweep_report_files
+from servetune.dashboards.formats.terminal import sweep_summary
+from servetune.tuner.base.console import results
 from servetune.tuner.base.files import check_writable, write_all
 from servetune.tuner.cli.exit_codes import BAD_INPUT, FAILED
 from servetune.tuner.config.given import GivenConfig
@@ -14,6 +16,7 @@ from servetune.tuner.stores.results import RESULT_FILE, read_sweep, write_sweep
 from servetune.tuner.tracking.mlflow_server import TrackingServer
 from servetune.tuner.tracking.outbox import Outbox
 from servetune.tuner.tracking.runs import TrackedRun, tracked_run
+from servetune.tuner.trials.results.base import now
 from servetune.tuner.trials.results.sweep import SWEEP_FORMAT, SweepJob, SweepResult
 
 
@@ -31,12 +34,22 @@ class Sweep:
         if failed := [job.folder for job in listed if job.exit_code in (FAILED, BAD_INPUT)]:
             self.tracked.fail(f"these jobs failed: {', '.join(failed)}")
         if any(self.config.out.glob(f"*/{RESULT_FILE}")):
-            file = write_sweep(
-                self.config.out, SweepResult(format=SWEEP_FORMAT, command=self.command, jobs=listed)
-            )
-            reports = sweep_report_files(read_sweep(self.config.out, "out", self.config), self.config.out)
-            for artifact in (file, *write_all(self.config.out, reports)):
-                self.tracked.attach(artifact)
+            self._report(listed)
+
+    def _report(self, jobs: list[SweepJob]) -> None:
+        out = self.config.out
+        listing = SweepResult(
+            format=SWEEP_FORMAT,
+            command=self.command,
+            jobs=jobs,
+            mlflow_run_id=self.tracked.id,
+            finished_at=now(),
+        )
+        self.tracked.attach(write_sweep(out, listing))
+        sweep = read_sweep(out, "out", self.config)
+        for file in write_all(out, sweep_report_files(sweep, out)):
+            self.tracked.attach(file, None if file.parent == out else file.parent.name)
+        results.print(sweep_summary(sweep, out))
 
 
 @contextmanager

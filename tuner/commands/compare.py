@@ -20,8 +20,9 @@ from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.config.validation import EXPECTED
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
-from servetune.tuner.jobs.job import Job
-from servetune.tuner.jobs.run_labels import serving_label
+from servetune.tuner.jobs.job import Job, no_gates
+from servetune.tuner.jobs.run_labels import serving_label, shared_params
+from servetune.tuner.jobs.saved_config import save_config
 from servetune.tuner.jobs.start import JobPlan, open_job, settled_on
 from servetune.tuner.jobs.tile_check import checked_tiles
 from servetune.tuner.trials.failure import GateFailed, succeeded
@@ -32,12 +33,12 @@ from servetune.tuner.trials.trial import Loaded, Trial
 _GROUPS = ("model", "draft", "arm", "workload", "backend")
 _SECTIONS = (*_GROUPS, "fault", "parallel", "context", "engine", "kv", "graphs", "gemm")
 _VARIABLES = (*_GROUPS, *(key for key in EXPECTED if key.partition(".")[0] in _SECTIONS))
-_PLAN = JobPlan("compare", lambda config: f"compare {config.compare.key}: {serving_label(config)}")
 
 
 @dataclass(frozen=True)
 class _Side:
     name: str
+    given: GivenConfig
     config: Config
     loaded: Loaded
     tile_source: TileSource
@@ -57,8 +58,8 @@ def run(invocation: Invocation) -> None:
         configs = [settled_on(backend, variant) for _, variant in variants]
         names = [name for name, _ in variants]
         _check_they_differ(names, configs)
-        for name, config, tile_source in zip(names, configs, tile_sources, strict=True):
-            sides.append(_Side(name, config, backend.load_once(config), tile_source))
+        for (name, given), config, tile_source in zip(variants, configs, tile_sources, strict=True):
+            sides.append(_Side(name, given, config, backend.load_once(config), tile_source))
             reason = None if name == names[0] else backend.cannot_vary(configs[0], config)
             if reason:
                 raise BadInput(
@@ -72,7 +73,11 @@ def run(invocation: Invocation) -> None:
                 )
         return sides[0].loaded
 
-    with open_job(replace(invocation, given=variants[0][1]), _PLAN, prepare) as job:
+    def run_name(config: Config) -> str:
+        return f"compare {config.compare.key}: {serving_label(*(side.config for side in sides))}"
+
+    with open_job(replace(invocation, given=variants[0][1]), JobPlan("compare", run_name), prepare) as job:
+        job.tracked.log(params=shared_params([side.config for side in sides]))
         trials = [(side.name, _trial(job, side)) for side in sides]
         measured = job.measure_in_turns(trials, job.config.compare.repeats, "compare")
         runs = [succeeded(repeats, "The comparison") for repeats in measured]
@@ -84,13 +89,15 @@ def run(invocation: Invocation) -> None:
             for gate in fixed_gates(side.config.gates, derive(*repeats))
         ]
         files = [write(job.config.out / "junit.xml", junit_xml(gates, True))] if gates else []
-        described = [
-            _described(side, repeats, sides[0], runs[0]) for side, repeats in zip(sides, runs, strict=True)
-        ]
+        described = []
+        for number, (side, repeats) in enumerate(zip(sides, runs, strict=True)):
+            files.append(save_config(job.config.out, f"side-{number}", side.config, side.given))
+            described.append(_described(side, repeats, sides[0], runs[0], files[-1].stem))
         metrics = derive(*runs[0])
         job.conclude(
             CompareResult(**job.header(), gates=gates, metrics=metrics, provisional=True, sides=described),
             files,
+            saves_config=False,
         )
     if failed := [gate for gate in gates if not gate.passed]:
         raise GateFailed(f"{'; '.join(map(str, failed))}.")
@@ -159,14 +166,19 @@ def _with_own_memory(
     job.backend.unload()
     with progress_bar(f"Memory of {name} alone") as progress:
         alone = succeeded(
-            job.run_trial(f"memory: {name}", "memory", trial, progress), f"The run of {name} alone"
+            job.run_trial(f"memory: {name}", "memory", trial, progress, gates_of=no_gates),
+            f"The run of {name} alone",
         )
     own = {"memory_gb": alone.figures["memory_gb"]}
     return [replace(run, figures=run.figures | own) for run in repeats]
 
 
 def _described(
-    side: _Side, repeats: Sequence[Measurement], first: _Side, first_repeats: Sequence[Measurement]
+    side: _Side,
+    repeats: Sequence[Measurement],
+    first: _Side,
+    first_repeats: Sequence[Measurement],
+    config_file: str,
 ) -> ComparedSide:
     changes = {} if side is first else metric_changes(first_repeats, repeats)
     return ComparedSide(
@@ -178,4 +190,5 @@ def _described(
         steps=repeats[-1].steps,
         gemm=repeats[-1].gemm,
         kv=repeats[-1].kv,
+        config_file=config_file,
     )

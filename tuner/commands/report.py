@@ -1,6 +1,6 @@
 """`servetune report`: the report of a run or a sweep, again, from its stored results."""
 
-from servetune.dashboards.report import report_files, sweep_report_files
+from servetune.dashboards.formats.files import report_files, sweep_report_files
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.console import results
 from servetune.tuner.base.files import check_writable, write_all
@@ -18,11 +18,13 @@ def run(invocation: Invocation) -> None:
     if (folder / SWEEP_FILE).exists():
         files = sweep_report_files(read_sweep(folder, "report.from", config), folder)
     else:
-        files = report_files(read_result(folder, "report.from", config), folder)
+        is_in_a_sweep = out == folder and folder.name.isdigit() and (folder.parent / SWEEP_FILE).exists()
+        files = report_files(read_result(folder, "report.from", config), folder, is_in_a_sweep)
     if out == folder:
         check_writable("report.from", out)
     else:
-        run_folder.check_unused(out)
-    out.mkdir(parents=True, exist_ok=True)
+        run_folder.check_unused(out, sweep=(folder / SWEEP_FILE).exists())
+    for name in files:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
     for file in write_all(out, files):
         results.print(str(file))

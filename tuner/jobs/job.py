@@ -9,12 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from servetune.dashboards.report import report_files
-from servetune.dashboards.terminal import summary
+from servetune.dashboards.formats.files import report_files
+from servetune.dashboards.formats.terminal import summary
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
+from servetune.tuner.analysis.gates import fixed_gates
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.pool import AnyBackend, Pool
 from servetune.tuner.base.console import progress_bar, results, say
@@ -23,6 +24,8 @@ from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.jobs.given_tiles import GivenTiles, table_of
 from servetune.tuner.jobs.run_labels import run_params
+from servetune.tuner.jobs.run_outcome import show_gates, show_outcome
+from servetune.tuner.jobs.saved_config import RUN_CONFIG, save_config
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.results import write_result
 from servetune.tuner.stores.steps import StudyStep
@@ -30,14 +33,25 @@ from servetune.tuner.stores.studies import StudyRecord
 from servetune.tuner.stores.timings import Timings
 from servetune.tuner.tracking.runs import TrackedRun
 from servetune.tuner.trials.failure import Failure, succeeded
+from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.measurement import Environment, Measurement
-from servetune.tuner.trials.results.base import RESULT_FORMAT, EnvironmentLabels, Result, ResultHeader
+from servetune.tuner.trials.results.base import RESULT_FORMAT, EnvironmentLabels, Result, ResultHeader, now
 from servetune.tuner.trials.trial import Loaded, Progress, Trial
 
 _LONGEST_TAG = 5000
 _MEASUREMENT = TypeAdapter(Measurement)
 
 _Value = TypeVar("_Value")
+GatesOf = Callable[[Trial, Measurement], Sequence[Gate]]
+
+
+def own_limits(trial: Trial, run: Measurement) -> list[Gate]:
+    return fixed_gates(trial.config.gates, derive(run))
+
+
+def no_gates(trial: Trial, run: Measurement) -> list[Gate]:
+    """For a run that only serves as a yardstick."""
+    return []
 
 
 def turns(sides: int, rounds: int) -> Iterator[tuple[int, int]]:
@@ -115,6 +129,7 @@ class Job(Generic[AnyBackend]):
         backend: AnyBackend | None = None,
         give_up_after_s: float = math.inf,
         keep: Callable[[Measurement | Failure], object] = lambda _: None,
+        gates_of: GatesOf = own_limits,
     ) -> Measurement | Failure:
         """Measures a trial as a child run. What `keep` stores is stored in one write with that run."""
 
@@ -136,6 +151,11 @@ class Job(Generic[AnyBackend]):
             child.log(metrics=derive(outcome))
         with child.ending():
             keep(outcome)
+        # Judging may take a control run, so the measurement is stored first.
+        gates = [] if isinstance(outcome, Failure) else gates_of(trial, outcome)
+        if gates:
+            show_gates(child, gates)
+            child.amend()
         return outcome
 
     def once(
@@ -164,12 +184,20 @@ class Job(Generic[AnyBackend]):
         return outcome
 
     def measure_once(
-        self, step: StudyStep, name: str, trial: Trial, progress: Progress, backend: AnyBackend | None = None
+        self,
+        step: StudyStep,
+        name: str,
+        trial: Trial,
+        progress: Progress,
+        backend: AnyBackend | None = None,
+        gates_of: GatesOf = own_limits,
     ) -> Measurement | Failure:
         return self.once(
             step,
             _MEASUREMENT,
-            lambda keep: self.run_trial(name, step.kind, trial, progress, backend, keep=keep),
+            lambda keep: self.run_trial(
+                name, step.kind, trial, progress, backend, keep=keep, gates_of=gates_of
+            ),
         )
 
     def measure_in_turns(
@@ -214,13 +242,17 @@ class Job(Generic[AnyBackend]):
             notes=self.notes,
             warnings=self.warnings,
             mlflow_run_id=self.tracked.id,
+            finished_at=now(),
         )
 
-    def conclude(self, result: Result, files: Sequence[Path] = ()) -> None:
+    def conclude(self, result: Result, files: Sequence[Path] = (), saves_config: bool = True) -> None:
         """Writes the reports, and result.json last of the run's files. Then it prints the summary."""
         out = self.config.out
+        if saves_config:
+            files = [*files, save_config(out, RUN_CONFIG, self.config, self.given)]
+            result = result.model_copy(update={"config_file": RUN_CONFIG})
         written = [*files, *write_all(out, report_files(result, out)), write_result(out, result)]
-        self.tracked.log(metrics=result.metrics)
+        show_outcome(self.tracked, result)
         for artifact in written:
             self.tracked.attach(artifact)
         results.print(summary(result))

@@ -17,7 +17,7 @@ from servetune.tuner.backends.base import Backend
 from servetune.tuner.base.files import check_writable, write
 from servetune.tuner.config.schema import Config
 from servetune.tuner.jobs.invocation import Invocation
-from servetune.tuner.jobs.job import Job
+from servetune.tuner.jobs.job import Job, no_gates
 from servetune.tuner.jobs.start import JobPlan, open_job
 from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.trials.failure import GateFailed, succeeded
@@ -94,7 +94,7 @@ class Judge:
             )
             self._measuring.add(key)
             try:
-                outcome = self._job.measure_once(step, name, control, lambda _: None, backend)
+                outcome = self._job.measure_once(step, name, control, lambda _: None, backend, no_gates)
             finally:
                 self._measuring.remove(key)
             self._controls[key] = counts_of(succeeded(outcome, "The control run"))
@@ -129,9 +129,6 @@ class Judge:
         written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
         if judged.gates:
             written.append(write(config.out / "junit.xml", junit_xml(judged.gates, provisional)))
-            job.tracked.tag(
-                "gates", "failed" if judged.failed else "provisional" if provisional else "passed"
-            )
         if may_record and config.gates.record and not judged.failed:
             config.gates.record.mkdir(parents=True, exist_ok=True)
             write(config.gates.record / REFERENCE_FILE, reference.model_dump_json())

@@ -19,6 +19,8 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.judge import Judge, Judged
 from servetune.tuner.trials.failure import Failure, RunFailed, succeeded
+from servetune.tuner.trials.findings import Gate
+from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.results.serving import FailedExperiment, MeasuredExperiment
 from servetune.tuner.trials.trial import Trial
 
@@ -111,13 +113,13 @@ class Diagnosis:
         ).rstrip(":")
         tried: dict[str, Any] = {"variable": variant.variable, "stage": stage, "overrides": variant.overrides}
         with progress_bar(name) as progress:
-            measured = self._job.run_trial(name, stage, trial, progress)
+            measured = self._job.run_trial(name, stage, trial, progress, gates_of=self._acceptance_gates)
             if isinstance(measured, Failure):
                 self.experiments.append(FailedExperiment(**tried, failure=measured.reason))
                 say(f"{name} failed: {measured.reason}")
                 return measured
-            gates = paired_gates(trial.config.gates, counts_of(measured), self._judge.control(trial))
-        self._latest = Judged(trial, measured, [gate for gate in gates if gate.name.startswith("acceptance")])
+        gates = self._acceptance_gates(trial, measured)
+        self._latest = Judged(trial, measured, gates)
         self.experiments.append(
             MeasuredExperiment(
                 **tried,
@@ -127,6 +129,10 @@ class Diagnosis:
             )
         )
         return self._latest
+
+    def _acceptance_gates(self, trial: Trial, run: Measurement) -> list[Gate]:
+        gates = paired_gates(trial.config.gates, counts_of(run), self._judge.control(trial))
+        return [gate for gate in gates if gate.name.startswith("acceptance")]
 
 
 def _settings(config: Config) -> Iterator[Variant]:

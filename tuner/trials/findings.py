@@ -15,6 +15,12 @@ class Gate:
     reference: float | None = None
     graph_size: int | None = None
     conclusive: bool = True
+    can_fail: bool = True  # or else no figure of this run could have missed it
+
+    @property
+    def is_a_test(self) -> bool:
+        """Earlier results lack `can_fail`, but nothing can fall below a reference of 0."""
+        return not self.passed or (self.can_fail and self.reference != 0)
 
     @property
     def drop(self) -> float:
@@ -89,3 +95,4 @@ class BindingLimit:
     miss: float
     closest_trial: str
     limits: list[LimitRecord]
+    missed: tuple[Gate, ...] = ()  # every gate that the closest trial fails

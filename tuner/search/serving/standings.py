@@ -10,6 +10,7 @@ from servetune.tuner.config.sections.search import SearchConfig
 from servetune.tuner.jobs.judge import Judged
 from servetune.tuner.trials.findings import Gate, Metrics
 from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.results.tuning import DEFAULT_TRIAL
 from servetune.tuner.trials.settings import Settings
 from servetune.tuner.trials.trial import Trial
 
@@ -24,6 +25,12 @@ class Scored:
     gates: list[Gate]
 
 
+def search_gates(search: SearchConfig, settings: Settings) -> list[Gate]:
+    """The limits that a trial keeps or breaks whatever it measures."""
+    used = len(set(search.banned_sizes) & set(settings.batch_sizes))
+    return [Gate("max_banned_sizes", not used, used, 0)] if search.banned_sizes else []
+
+
 class Standings:
     def __init__(self, search: SearchConfig, settings: Settings, default: Judged) -> None:
         self._search = search
@@ -31,16 +38,13 @@ class Standings:
         self._proven: set[int] = set()
         self._unproven: set[int] = set()
         self.scored: list[Scored] = []
-        self.default = self.add("default", settings, default)
+        self.default = self.add(DEFAULT_TRIAL, settings, default)
 
     def add(self, name: str, settings: Settings, judged: Judged) -> Scored:
         self._broken |= judged.broken_sizes
         self._proven |= judged.proven_sizes
         self._unproven |= judged.unproven_sizes
-        run, gates = judged.measurement, list(judged.gates)
-        if banned := self._search.banned_sizes:
-            used = len(set(banned) & set(settings.batch_sizes))
-            gates.append(Gate("max_banned_sizes", not used, used, 0))
+        run, gates = judged.measurement, [*judged.gates, *search_gates(self._search, settings)]
         self.scored.append(Scored(name, settings, judged.trial, derive(run), duration_s(run), gates))
         return self.scored[-1]
 

@@ -19,12 +19,12 @@ from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.graph_planner import GraphPlanner
 from servetune.tuner.search.serving.size_costs import costs_by_draft_length
 from servetune.tuner.search.serving.space import ServingSpace
-from servetune.tuner.search.serving.standings import Scored, Standings
+from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.stores import format_1
 from servetune.tuner.stores.steps import StoredTrial
 from servetune.tuner.stores.studies import StudyRecord
 from servetune.tuner.trials.failure import Failure, succeeded
-from servetune.tuner.trials.findings import Metrics
+from servetune.tuner.trials.findings import Gate, Metrics
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Settings
 from servetune.tuner.trials.trial import Progress, Trial
@@ -52,6 +52,7 @@ class ServingSearch:
         self.proposed: list[int] = []
         self.importance: Callable[[], dict[str, float]] = dict
         self.outcomes: dict[Settings, Scored | Failure] = {}  # in the order that they ended
+        self.names_of_failed: dict[Settings, str] = {}
         self.stale: list[tuple[Settings, int | None, Metrics | Failure]] = []  # with their tuned shapes
 
     def run(self, batches: BatchModel, tiles: Tiles) -> None:
@@ -143,12 +144,16 @@ class ServingSearch:
         def keep(outcome: Measurement | Failure) -> None:
             self._record.put_trial(trial, StoredTrial(settings.plain(), outcome, len(trial.tiles)))
 
+        def gates_of(trial: Trial, run: Measurement) -> list[Gate]:
+            judged = self._judge.judge(trial, run, control=True, backend=backend)
+            return [*judged.gates, *search_gates(trial.config.search, settings)]
+
         label = f"{name}: {settings}"
         if stored := self._record.get_trial(trial):  # its backend was lost before it was judged
             outcome = stored.outcome
         else:
             outcome = self._job.run_trial(
-                label, "serving", trial, progress, backend, self._patience_s(), keep
+                label, "serving", trial, progress, backend, self._patience_s(), keep, gates_of
             )
         say(f"{label}: {_in_brief(self._score(name, settings, outcome, backend))}")
 
@@ -156,6 +161,7 @@ class ServingSearch:
         self, name: str, settings: Settings, outcome: Measurement | Failure, backend: Backend | None = None
     ) -> Scored | Failure:
         if isinstance(outcome, Failure):
+            self.names_of_failed[settings] = name
             return self._tell(settings, outcome)
         judged = self._judge.judge(self._trial(settings), outcome, control=True, backend=backend)
         return self._tell(settings, self._standings.add(name, settings, judged))

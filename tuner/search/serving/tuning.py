@@ -14,14 +14,16 @@ from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.contest import Contest, HeadToHead
 from servetune.tuner.search.serving.knobs import KNOBS, default_settings, knob_choices
 from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine
-from servetune.tuner.search.serving.standings import Scored, Standings
+from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.search.serving.tile_plan import TilePlan, plan_tiles
 from servetune.tuner.search.serving.trials import ServingSearch
 from servetune.tuner.search.tiles.trials import as_tiles
 from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.trials.failure import Failure, succeeded
+from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.results.tuning import Verdict
+from servetune.tuner.trials.trial import Trial
 
 
 class Tuning:
@@ -33,8 +35,13 @@ class Tuning:
         # A resumed study keeps the knobs that it began with.
         knobs = [knob for knob in KNOBS if knob.name in job.study.began.knobs]
         default = default_settings(config, knobs)
+
+        def gates_of(trial: Trial, run: Measurement) -> list[Gate]:
+            return [*judge.judge(trial, run, control=True).gates, *search_gates(config.search, default)]
+
         with progress_bar("Default config") as progress:
-            outcome = job.measure_once(StudyStep("default"), f"default: {default}", job.default, progress)
+            step, name = StudyStep("default"), f"default: {default}"
+            outcome = job.measure_once(step, name, job.default, progress, gates_of=gates_of)
             self.baseline = succeeded(outcome, "The default config")
             self.standings = Standings(
                 config.search, default, judge.judge(job.default, self.baseline, control=True)
@@ -44,6 +51,7 @@ class Tuning:
         self.search = ServingSearch(job, job.study, judge, self.standings, self.choices)
         self.tile_plan = TilePlan()
         self.front: list[Scored] = []
+        self.second_runs: dict[str, Scored | None] = {}  # for the front, by name; None if one failed
         self.fresh: dict[Scored, Scored] = {}  # each as its latest fresh runs show it
         self.engine_runs: dict[Scored, Sequence[Measurement]] = {}  # of a shortlist
 
@@ -58,7 +66,7 @@ class Tuning:
             engine.enter_context(moved_to_its_engine(job))
             challengers = distinct_there(job, default, challengers, search.finalists)
         if search.objective == "pareto":
-            self.front = self._measure_front()
+            self.front = self._measure_front(is_shortlist)
         score = partial(score_of, search.objective)
         contest = Contest(self._in_turns, score, self._passes, search.finalists, search.confirm_repeats)
         verdict, final = contest.decide(default, challengers)
@@ -84,14 +92,21 @@ class Tuning:
             self.engine_runs[side] = runs
         return self.standings.feasible(self.fresh[side])
 
-    def _measure_front(self) -> list[Scored]:
-        """Luck helps a trial onto the front, so its points are reported as a second run finds them."""
-        standings = self.standings
+    def _measure_front(self, is_shortlist: bool) -> list[Scored]:
+        """Luck helps a trial onto the front, so each point is reported as a second run finds it.
+
+        That may put other trials ahead, and they run again too. A shortlist's first runs were on another
+        backend, so they cannot be held against the second.
+        """
+        standings, again = self.standings, self.second_runs
         allowed = [s for s in standings.scored if standings.in_the_space(s) and standings.feasible(s)]
-        front = pareto_front(allowed, standings.values)
-        again = [
-            self.on_fresh_runs(scored, runs)
-            for scored, runs in zip(front, self._in_turns(front, 1, "front"), strict=True)
-            if not isinstance(runs, Failure)
-        ]
-        return pareto_front(list(filter(standings.feasible, again)), standings.values)
+        if is_shortlist:
+            allowed = pareto_front(allowed, standings.values)
+        while True:
+            latest = (again.get(scored.name, scored) for scored in allowed)
+            front = pareto_front([s for s in latest if s and standings.feasible(s)], standings.values)
+            due = [scored for scored in front if scored.name not in again]
+            if not due:
+                return front
+            for scored, runs in zip(due, self._in_turns(due, 1, "front"), strict=True):
+                again[scored.name] = None if isinstance(runs, Failure) else self.on_fresh_runs(scored, runs)

@@ -1,7 +1,7 @@
 """What a study leaves in its folder: best.yaml, the front's configs, their tile tables and the result."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,6 @@ class WriteUp:
         files = [file for name, scored in front.items() for file in self._write(name, scored)]
         if verdict != "infeasible":
             files += self._write("best", winner, _UNCONFIRMED if interrupted else None)
-        job.tracked.tag("verdict", verdict)
-        if final:
-            job.tracked.log(metrics={f"gain_{name}": value for name, value in asdict(final.gain).items()})
         fields, judged_files = self.judge.write_up(
             Judged(winner.trial, run, winner.gates), repeats, not interrupted
         )
@@ -88,6 +85,10 @@ class WriteUp:
             confirmation=confirmation,
             binding=self._binding() if verdict == "infeasible" else None,
             pareto=[ParetoPoint(**self._described(scored), config=name) for name, scored in front.items()],
+            second_runs={
+                name: ScoredTrial(**self._described(scored)) if scored else None
+                for name, scored in tuning.second_runs.items()
+            },
             knobs=list(winner.settings.knobs),
             space=tuning.choices,
             graphs=self._graph_findings(),
@@ -129,7 +130,7 @@ class WriteUp:
     def _trials(self) -> Iterator[ScoredTrial | FailedTrial]:
         for settings, outcome in self.tuning.search.outcomes.items():
             yield (
-                _failed(settings, outcome)
+                _failed(settings, outcome, self.tuning.search.names_of_failed[settings])
                 if isinstance(outcome, Failure)
                 else ScoredTrial(**self._described(outcome))
             )
@@ -138,7 +139,7 @@ class WriteUp:
         """They are not judged, and so count as neither feasible nor in the space."""
         for number, (settings, tuned_shapes, outcome) in enumerate(self.tuning.search.stale):
             if isinstance(outcome, Failure):
-                yield _failed(settings, outcome, stale=True)
+                yield _failed(settings, outcome, f"stale trial {number}", stale=True)
             else:
                 yield ScoredTrial(
                     **settings.plain(),
@@ -173,6 +174,6 @@ class WriteUp:
         }
 
 
-def _failed(settings: Settings, failure: Failure, stale: bool | None = None) -> FailedTrial:
+def _failed(settings: Settings, failure: Failure, name: str, stale: bool | None = None) -> FailedTrial:
     reason = {"pruned" if failure.pruned else "failure": failure.reason}
-    return FailedTrial.model_validate(settings.plain() | reason | {"stale": stale})
+    return FailedTrial.model_validate(settings.plain() | reason | {"name": name, "stale": stale})

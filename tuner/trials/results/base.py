@@ -1,5 +1,6 @@
 """What every result holds. The file only ever gains keys, so a field that is added needs a default."""
 
+from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -22,6 +23,10 @@ class Stored(BaseModel):
 def optional() -> Any:
     """A key that the file leaves out when it has no value."""
     return Field(default=None, exclude_if=lambda value: value is None)
+
+
+def now() -> datetime:
+    return datetime.now().astimezone().replace(microsecond=0)
 
 
 class EnvironmentLabels(Stored):
@@ -51,6 +56,7 @@ class ResultHeader(TypedDict):
     notes: list[str]
     warnings: list[RunWarning]
     mlflow_run_id: str | None
+    finished_at: datetime
 
 
 class Result(Stored):
@@ -65,6 +71,8 @@ class Result(Stored):
     notes: list[str]  # with the warnings' texts
     warnings: list[RunWarning] = []
     mlflow_run_id: str | None
+    finished_at: datetime | None = None
+    config_file: str | None = optional()  # the name, less .yaml, of the file that runs `config` again
 
     @property
     def failed_gates(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The results of `measure`, `diagnose` and `compare`."""
 
+from dataclasses import replace
 from typing import Any
 
 from servetune.tuner.config.schema import Config
@@ -64,6 +65,12 @@ class DiagnoseResult(ServingResult):
     untested: dict[str, str]  # by variable, why the backend cannot change it
 
     @property
+    def is_tested(self) -> bool:
+        """The config ran enough rounds to be held against its control."""
+        suspect = self.experiments[0]
+        return isinstance(suspect, MeasuredExperiment) and suspect.control_length is not None
+
+    @property
     def is_sound(self) -> bool:
         return super().is_sound and not self.dropped
 
@@ -77,6 +84,7 @@ class ComparedSide(Stored):
     steps: Steps | None = optional()
     gemm: GemmUse | None = optional()
     kv: KVUse | None = optional()
+    config_file: str | None = optional()  # the name, less .yaml, of the file that runs it
 
     @property
     def gain(self) -> Gain:
@@ -91,7 +99,13 @@ class CompareResult(GatedResult):
         return self.config.changed({key: value for key, (_, value) in side.config_difference.items()})
 
     def gates_of(self, side: ComparedSide) -> list[Gate]:
-        return [gate for gate in self.gates if gate.name.startswith(f"{side.name}: ")]
+        """Under their own names. A value that was given twice has its gates listed twice, in order."""
+        named = ((gate, *gate.name.rpartition(": ")) for gate in self.gates)
+        gates = [replace(gate, name=name) for gate, owner, _, name in named if owner == side.name]
+        namesakes = [each for each in self.sides if each.name == side.name]
+        place = next(index for index, each in enumerate(namesakes) if each is side)
+        count = len(gates) // len(namesakes)
+        return gates[place * count : (place + 1) * count]
 
     def side_is_sound(self, side: ComparedSide) -> bool:
         """Nothing speaks against deploying it."""

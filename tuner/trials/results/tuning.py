@@ -14,6 +14,7 @@ from servetune.tuner.trials.results.serving import ServingResult
 from servetune.tuner.trials.settings import Settings, StudyKnob
 
 Verdict = Literal["improved", "keep_default", "infeasible"]
+DEFAULT_TRIAL = "default"
 
 
 class StoredSettings(Stored):
@@ -35,6 +36,7 @@ class ScoredTrial(StoredSettings):
 
 
 class FailedTrial(StoredSettings):
+    name: str | None = optional()
     failure: str | None = optional()
     pruned: str | None = optional()
     stale: bool | None = optional()
@@ -93,6 +95,8 @@ class TuneResult(ServingResult):
     confirmation: Confirmation | None
     binding: BindingLimit | None
     pareto: list[ParetoPoint]
+    # By name, each trial that was measured again for the front. None if that run failed.
+    second_runs: dict[str, ScoredTrial | None] = Field(default_factory=dict)
     knobs: list[StudyKnob] = Field(default_factory=_knobs_of_format_1)
     space: dict[str, list[Any]]  # by knob, the values that were searched
     graphs: GraphFindings
@@ -108,6 +112,15 @@ class TuneResult(ServingResult):
     @property
     def served_config(self) -> Config:
         return self.config_of(self.best) if self.best else self.config
+
+    @property
+    def described_trial(self) -> str:
+        """The name of the one that its metrics and gates are of."""
+        if self.confirmation and self.verdict == "improved":
+            return self.confirmation.tuned.name
+        scored = (trial for trial in self.trials if isinstance(trial, ScoredTrial) and not trial.stale)
+        leaders = (trial.name for trial in scored if self.interrupted and trial.metrics == self.metrics)
+        return next(leaders, DEFAULT_TRIAL)
 
     @property
     def searched_knobs(self) -> list[StudyKnob]:

@@ -1,0 +1,1 @@
+"""A page as HTML, Markdown, CSV and a terminal summary."""

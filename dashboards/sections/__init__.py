@@ -1,0 +1,1 @@
+"""The tables, sentences, commands and charts that several kinds of report share."""

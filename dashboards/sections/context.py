@@ -1,0 +1,96 @@
+"""What ran, and where: the lines under a report's title."""
+
+from collections.abc import Sequence
+
+from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import GraphsConfig, ModelConfig, ParallelConfig
+from servetune.tuner.traffic.settings import WorkloadConfig
+from servetune.tuner.trials.results.base import Result
+
+_LONGEST_ACRONYM = 5  # as in NVFP4, and unlike bitsandbytes
+
+
+def shared_context(runs: Sequence[tuple[Result, Config]]) -> list[str]:
+    """Only what holds for every one of these configs."""
+    first, *others = (_facts(*run) for run in runs)
+    shared = (
+        [fact for fact in line if all(fact in other[index] for other in others)]
+        for index, line in enumerate(first)
+    )
+    return ["; ".join(line) for line in shared if line]
+
+
+def model_name(model: ModelConfig) -> str:
+    return f"The first {model.layers} layers of {model.path}" if model.layers else model.path
+
+
+def graph_list(graphs: GraphsConfig) -> str:
+    if not graphs.batch_sizes:
+        return "none"
+    return f"{list(graphs.batch_sizes)}, {'padded' if graphs.padding else 'exact sizes only'}"
+
+
+def _facts(result: Result, config: Config) -> list[list[str]]:
+    workload = config.workload
+    traffic = [
+        str(workload.path or workload.name),
+        f"{workload.requests:,} requests of up to {workload.max_tokens:,} tokens",
+        _arrivals(workload),
+    ]
+    return [
+        _model(result, config),
+        _server(result, config),
+        _serving(result, config) if result.knows_settings else [],
+        [result.environment.device, *traffic],
+    ]
+
+
+def _model(result: Result, config: Config) -> list[str]:
+    model = config.model
+    if not result.knows_settings:  # the server may have quantised it on loading
+        stored = [] if result.stored_as == "none" else [f"checkpoint stored as {_format(result.stored_as)}"]
+        return [model_name(model), *stored]
+    precision = model.dtype if model.quantization == "none" else _format(model.quantization)
+    return [model_name(model), precision, "random weights" if model.random_weights else "real weights"]
+
+
+def _format(name: str) -> str:
+    return name.upper() if len(name) <= _LONGEST_ACRONYM else name
+
+
+def _server(result: Result, config: Config) -> list[str]:
+    if result.ran_on_our_runtime:
+        return []
+    environment, name = result.environment, config.backend.name
+    shortlist = ", from the built-in runtime's shortlist" if environment.shortlist else ""
+    return [f"Served by {name} {environment.versions.get(name, '(release unknown)')}{shortlist}"]
+
+
+def _serving(result: Result, config: Config) -> list[str]:
+    draft, drafting = config.draft, ["no draft"]
+    if draft.name != "none":
+        place = f" ({draft.kv} KV)" if result.ran_on_our_runtime else ""
+        drafting = [f"draft {draft.path or draft.name}{place}", f"draft length {draft.length}"]
+    return [_arm(config), *drafting, f"{config.kv.dtype} KV cache"]
+
+
+def _arm(config: Config) -> str:
+    ranks, context = _layout(config.parallel), _layout(config.context)
+    if config.arm.name == "disaggregated" and (ranks or context):
+        ranks = f"{context or 'one rank'} to {ranks or 'one rank'}"
+    return f"{config.arm.name}, {ranks}" if ranks else config.arm.name
+
+
+def _layout(ranks: ParallelConfig) -> str:
+    replicated = " with attention DP" if ranks.attention_dp else ""
+    return f"TP{ranks.tp}/EP{ranks.ep}{replicated}" if ranks.tp > 1 else ""
+
+
+def _arrivals(workload: WorkloadConfig) -> str:
+    rate = workload.rate
+    if workload.replay:
+        return "arriving as in the file" + (f", scaled to {rate:g} a second" if rate else "")
+    if rate is None:
+        return f"{workload.concurrency} at a time"
+    kind = "Poisson" if workload.burstiness == 1 else f"burstiness {workload.burstiness:g}"
+    return f"arriving at {rate:g} a second ({kind})"
