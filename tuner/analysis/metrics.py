@@ -1,5 +1,7 @@
 """Every serving metric, derived here and nowhere else. The definitions are those of `vllm bench serve`."""
 
+import math
+
 import numpy as np
 
 from servetune.tuner.analysis.acceptance import pooled
@@ -18,7 +20,9 @@ def derive(*measurements: Measurement) -> Metrics:
     output_tokens = sum(request.output_length for request in served)
     prompt_tokens, asked = (sum(len(r.prompt_token_ids) for r in group) for group in (served, requests))
     # What a server refuses costs it no time, so rates fall by the share that it refused.
-    seconds = sum(map(duration_s, measurements)) / min(len(served) / len(requests), prompt_tokens / asked)
+    share = min(len(served) / len(requests), prompt_tokens / asked)
+    seconds = sum(map(duration_s, measurements)) / share if served else math.inf
+    read_tokens = prompt_tokens - sum(request.unread_tokens for request in served)
     failed = len(requests) - len(served)
     latencies = {
         "ttft": [request.first_token_s - request.sent_s for request in served],
@@ -27,7 +31,7 @@ def derive(*measurements: Measurement) -> Metrics:
     metrics: Metrics = {
         "output_tok_s": output_tokens / seconds,
         "output_tok_s_per_gpu": output_tokens / seconds / measurements[0].gpus,
-        "total_tok_s": (prompt_tokens + output_tokens) / seconds,
+        "total_tok_s": (read_tokens + output_tokens) / seconds,
         **{
             f"{name}_ms_p{rank}": _percentile_ms(values, failed, rank)
             for name, values in latencies.items()

@@ -52,8 +52,13 @@ def run(invocation: Invocation) -> None:
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
     moved = "model.path" in changes and Path(config.model.path).is_dir()
-    stored_as = StoredConfig(config.model.path).format_name if moved else source.result.stored_as
-    deployment = Deployment(config, None, stored_as, source.result.model_type)
+    stored_as, model_type = source.result.stored_as, source.result.model_type
+    # A comparison's result describes the checkpoint of its first side.
+    if moved or source.config.model.path != source.result.config.model.path:
+        model = (config if moved else source.config).model
+        stored = StoredConfig(model.path, model.random_weights, model.revision)
+        stored_as, model_type = stored.format_name, stored.model_type
+    deployment = Deployment(config, None, stored_as, model_type)
     expand = partial(expand_head, config if moved else source.config)
     export = export_for(
         exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version

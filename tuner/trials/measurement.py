@@ -59,6 +59,7 @@ class RequestRecord:
     text: str | None = None
     tally: DraftCounts | None = None
     failure: str | None = None
+    unread_tokens: int = 0  # of the prompt, which it cut off
 
     @property
     def output_length(self) -> int:

@@ -32,6 +32,7 @@ SPREAD = [
     "parallel.attention_dp=true",
     "context.attention_dp=false",
 ]
+PADDINGS = ["compare.key=graphs.padding", "compare.values=[true,false]", "compare.repeats=2"]
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -251,7 +252,7 @@ def test_what_should_not_be_deployed_is_refused(modelled, servetune):
     modelled("measure", "fault=drop_draft_kv", "out=faulty")
     modelled("measure", "gates.max_ttft_ms_p50=1e-9", "out=failed", code=3)
     modelled("tune", "gates.max_ttft_ms_p50=1e-9", "search.trials=1", "out=infeasible", code=3)
-    modelled("compare", "compare.key=graphs.padding", "compare.values=[true,false]", "out=compared")
+    modelled("compare", *PADDINGS, "gates.max_ttft_ms_p50=1e-9", "out=compared", code=3)
     modelled("measure", "-m", "seed=1", "out=sweep")
     for name, text in (("cut", "{"), ("newer", '{"format": 2}'), ("hollow", '{"format": 1}')):
         Path(name).mkdir()
@@ -262,7 +263,7 @@ def test_what_should_not_be_deployed_is_refused(modelled, servetune):
             "failed": "failed the gate max_ttft_ms_p50",
             "infeasible": "no config that passes",
         },
-        **{"compared": "no one config", "sweep": "sweep/0", "absent": "has no result.json"},
+        **{"compared": "every side", "sweep": "sweep/0", "absent": "has no result.json"},
         **{"cut": "is not JSON", "newer": "not of format 1", "hollow": "not whole"},
     }
     for folder, cause in causes.items():

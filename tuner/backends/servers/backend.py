@@ -92,7 +92,7 @@ class ServerBackend(Backend):
         self._checkpoints[config.model.path] = checkpoint
         conversations, notes = self._ask(call_of(TextService.conversations, config))
         self._workloads[config.model_dump_json()] = conversations
-        caveats = [] if config.backend.url else self._export(config).caveats
+        caveats = _on_its_cache(config) if config.backend.url else self._export(config).caveats
         return Loaded(
             prompts_digest=prompts_digest(conversations),
             stored_as=checkpoint.stored_as,
@@ -211,6 +211,16 @@ async def _check_running(config: Config) -> None:
             f"model.path: prompts would be tokenised for {config.model.path}, but it serves {listed[0]}. "
             f"Name its checkpoint; or, if they are one model, add backend.model={listed[0]}."
         )
+
+
+def _on_its_cache(config: Config) -> list[str]:
+    dialect = DIALECTS[config.backend.name]
+    if dialect.takes_cache_salt:
+        return []
+    return [
+        f"backend={config.backend.name} sends no cache salt. If the server caches prefixes, prompts that it "
+        f"has seen skip their prefill, and it need not say so. Start it with {dialect.cache_switch}."
+    ]
 
 
 def _naming(names: list[str], config: Config) -> list[str]:

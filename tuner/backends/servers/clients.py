@@ -9,7 +9,8 @@ from typing import Any
 
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.analysis.accuracy import matches_gsm8k
-from servetune.tuner.backends.servers.endpoint import Endpoint, Reply, ServerFault
+from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault
+from servetune.tuner.backends.servers.reply import Reply
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.measurement import RequestRecord
@@ -17,6 +18,36 @@ from servetune.tuner.trials.trial import Progress
 
 # A server that fails this many requests in a row is down, and the rest would only wait for their timeouts.
 _MOST_FAILURES_IN_A_ROW = 32
+_BUSY = (429, 503, 529)  # the HTTP statuses of a server that is up, and sheds load
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request, and what came of it."""
+
+    request: Request
+    posted_at: float  # by perf_counter
+    reply: Reply
+    record: RequestRecord
+
+    @property
+    def was_turned_away(self) -> bool:
+        return self.reply.status in _BUSY
+
+
+class _Outage:
+    """Tells a server that is down from one that refuses a part of its requests."""
+
+    def __init__(self) -> None:
+        self._streak, self._has_served = 0, False
+
+    def check(self, exchange: Exchange) -> None:
+        failure, status = exchange.record.failure, exchange.reply.status
+        self._has_served |= not failure
+        is_a_refusal = exchange.was_turned_away or (self._has_served and status not in (None, 200))
+        self._streak = self._streak + 1 if failure and not is_a_refusal else 0
+        if self._streak >= _MOST_FAILURES_IN_A_ROW:
+            raise ServerFault(f"{self._streak} requests failed in a row: {exchange.reply.failure}")
 
 
 @dataclass(frozen=True)
@@ -32,22 +63,17 @@ class Clients:
         arrivals: Sequence[float] | None = None,
         progress: Progress = lambda _: None,
         first_number: int = 0,
-    ) -> list[RequestRecord]:
-        """The records are in the workload's order, turn after turn. With no `arrivals` the loop is closed."""
+    ) -> list[Exchange]:
+        """They are in the workload's order, turn after turn. With no `arrivals` the loop is closed."""
         free, start = asyncio.Semaphore(self.config.workload.concurrency), time.perf_counter()
-        records: dict[int, list[RequestRecord]] = {}
-        streak = 0
+        ended: dict[int, list[Exchange]] = {}
+        outage = _Outage()
 
         async def converse(index: int, sent_s: float) -> None:
-            nonlocal streak
-            turns = await self._converse(conversations[index], first_number + index, start, sent_s)
-            records[index], streak = turns, streak + 1 if turns[-1].failure else 0
-            if streak >= _MOST_FAILURES_IN_A_ROW:
-                raise ServerFault(
-                    f"{streak} requests failed in a row: {turns[0].failure or turns[-1].failure}"
-                )
+            ended[index] = await self._converse(conversations[index], first_number + index, start, sent_s)
+            outage.check(ended[index][-1])
             free.release()
-            progress(len(records) / len(conversations))
+            progress(len(ended) / len(conversations))
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -61,24 +87,27 @@ class Clients:
                     )
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
-        return [record for index in sorted(records) for record in records[index]]
+        return [exchange for index in sorted(ended) for exchange in ended[index]]
 
     async def _converse(
         self, conversation: Conversation, number: int, start: float, sent_s: float
-    ) -> list[RequestRecord]:
-        async def ask(request: Request, sent_s: float) -> RequestRecord:
+    ) -> list[Exchange]:
+        async def ask(request: Request, sent_s: float) -> Exchange:
+            posted_at = time.perf_counter()
             reply = await self.endpoint.complete(self._body(request), self.config.backend.timeout_s)
-            return _record(request, reply, number, start, sent_s)
+            return Exchange(request, posted_at, reply, _record(request, reply, number, start, sent_s))
 
         request = conversation.first_request()
         first = await ask(request, sent_s)
+        record = first.record
         if conversation.answer is not None:
-            first = replace(first, correct=matches_gsm8k(first.text or "", conversation.answer))
+            record = replace(record, correct=matches_gsm8k(record.text or "", conversation.answer))
+            first = replace(first, record=record)
         if not conversation.follow_up:
             return [first]
-        if first.failure:
-            return [first, replace(first, failure="its first turn failed")]
-        request.output = first.output_token_ids or self.encode(first.text or "")
+        if record.failure:
+            return [first, replace(first, record=replace(record, failure="its first turn failed"))]
+        request.output = record.output_token_ids or self.encode(record.text or "")
         second = conversation.second_request(request)
         assert second
         return [first, await ask(second, time.perf_counter() - start)]
@@ -101,16 +130,17 @@ class Clients:
 
 
 def _record(request: Request, reply: Reply, number: int, start: float, sent_s: float) -> RequestRecord:
-    if reply.failure or reply.first_token_at is None:
+    if reply.failure:
         ended_s = time.perf_counter() - start
         return RequestRecord(request.prompt, [], sent_s, ended_s, ended_s, number, failure=reply.failure)
-    has_ids = len(reply.token_ids) == reply.tokens
+    ids, tokens = reply.token_ids, reply.tokens
     return RequestRecord(
         request.prompt,
-        reply.token_ids if has_ids else [],
+        ids if len(ids) == tokens else [],
         *(sent_s, reply.first_token_at - start, reply.last_token_at - start),
         conversation=number,
-        unnamed_tokens=0 if has_ids else reply.tokens or 0,
-        text="".join(reply.pieces),
+        unnamed_tokens=0 if len(ids) == tokens else tokens,
+        unread_tokens=max(len(request.prompt) - (reply.prompt_tokens or len(request.prompt)), 0),
+        text=reply.text,
         tally=reply.tally,
     )

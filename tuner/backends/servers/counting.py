@@ -58,7 +58,8 @@ async def count_in_blocks(
     tallies, before = {}, await settled_counters(clients.endpoint)
     for first, end in pairwise(edges):
         for _ in range(_ATTEMPTS):
-            records = await clients.run(conversations[first:end], first_number=first)
+            exchanges = await clients.run(conversations[first:end], first_number=first)
+            records = [exchange.record for exchange in exchanges]
             after = await settled_counters(clients.endpoint)
             tally, before = difference(before, after, records), after
             if tally:

@@ -19,6 +19,7 @@ class Dialect:
     metrics_path: str | None = "/metrics"
     extra_fields: Mapping[str, Any] = field(default_factory=dict)
     takes_cache_salt: bool = False
+    cache_switch: str = "its prefix cache off"  # what to set on a server that takes no salt
     of_request: Callable[[Mapping[str, Any]], DraftCounts | None] = lambda _: (
         None
     )  # from one chunk of a stream
@@ -108,5 +109,10 @@ DIALECTS = {
         of_server=_sglang_server,
     ),
     # It answers an unknown field with an error.
-    "trtllm": Dialect("TensorRT-LLM", metrics_path="/prometheus/metrics", of_server=_trtllm_server),
+    "trtllm": Dialect(
+        "TensorRT-LLM",
+        metrics_path="/prometheus/metrics",
+        cache_switch="`enable_block_reuse: false` in its kv_cache_config",
+        of_server=_trtllm_server,
+    ),
 }

@@ -6,38 +6,26 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from servetune.tuner.backends.servers.dialects import Dialect
+from servetune.tuner.backends.servers.reply import Reply, Unanswered
 from servetune.tuner.trials.measurement import DraftCounts
 
 KEY_VARIABLE = "SERVETUNE_API_KEY"
 _SHORT_CALL = aiohttp.ClientTimeout(total=30)
 _LONGEST_LINE = 1 << 24  # a first chunk may echo the whole prompt
 _LONGEST_REASON = 200
+_WAIT_FOR_DONE_S, _WAIT_AFTER_DONE_S = 2.0, 0.003
 
 
 class ServerFault(Exception):
     pass
-
-
-@dataclass
-class Reply:
-    """Times are perf_counter's."""
-
-    token_ids: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    tokens: int | None = None  # by the server's own count
-    first_token_at: float | None = None
-    last_token_at: float = 0.0
-    finish_reason: str | None = None
-    tally: DraftCounts | None = None
-    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -91,60 +79,53 @@ class Endpoint:
 
     async def complete(self, body: Mapping[str, Any], timeout_s: float) -> Reply:
         """`timeout_s` bounds the wait for each next token. Comments that keep a stream open do not count."""
-        reply, loop = Reply(), asyncio.get_running_loop()
+        reply = Reply(body["max_tokens"])
         try:
-            async with (
-                asyncio.timeout(timeout_s) as deadline,
-                self.session.post(f"{self.url}/v1/completions", json=body, allow_redirects=False) as response,
-            ):
-                if response.status != 200:
-                    raise ServerFault(f"HTTP {response.status}: {await response.text(errors='replace')}")
-                async for line in response.content:
-                    data = line[5:].strip() if line.startswith(b"data:") else b""
-                    if data not in (b"", b"[DONE]") and self._take(json.loads(data), reply):
-                        deadline.reschedule(loop.time() + timeout_s)
-            _check_whole(reply, body["max_tokens"])
+            try:
+                await self._stream(body, timeout_s, reply)
+            except (TimeoutError, aiohttp.ClientError) as error:
+                if not reply.has_ended:
+                    raise
+                reply.left_open = isinstance(error, TimeoutError)
+            reply.check_whole()
         except TimeoutError:
             reply.failure = f"no token came for {timeout_s:g} s (backend.timeout_s)"
-        except (aiohttp.ClientError, ServerFault) as error:
+        except (aiohttp.ClientError, Unanswered) as error:
             reply.failure = _reason(error)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             reply.failure = f"a chunk is not a completion ({_reason(error)})"
         return reply
 
-    def _take(self, chunk: Mapping[str, Any], reply: Reply) -> bool:
-        """Says whether the chunk brought tokens. It may bring any number, so chunks are never counted."""
-        if chunk.get("error") or chunk.get("object") == "error":
-            raise ServerFault(f"the stream reported {chunk.get('error') or chunk.get('message')}")
-        tokens = (chunk.get("usage") or {}).get("completion_tokens")
-        if tokens is not None:
-            reply.tokens = int(tokens)
-        reply.tally = self.dialect.of_request(chunk) or reply.tally
-        choice = (chunk.get("choices") or [{}])[0]
-        text, ids, finish = (
-            choice.get("text") or "",
-            choice.get("token_ids") or [],
-            choice.get("finish_reason"),
-        )
-        if grew := bool(text or ids or finish):
-            reply.last_token_at = time.perf_counter()
-            reply.first_token_at = reply.first_token_at or reply.last_token_at
-            reply.pieces.append(text)
-            reply.token_ids += ids
-            reply.finish_reason = finish or reply.finish_reason
-        return grew
+    async def _stream(self, body: Mapping[str, Any], timeout_s: float, reply: Reply) -> None:
+        loop = asyncio.get_running_loop()
+        async with (
+            asyncio.timeout(timeout_s) as deadline,
+            self.session.post(f"{self.url}/v1/completions", json=body, allow_redirects=False) as response,
+        ):
+            reply.status = response.status
+            if response.status != 200:
+                raise Unanswered(f"HTTP {response.status}: {await response.text(errors='replace')}")
+            async for line in response.content:
+                data = line[5:].strip() if line.startswith(b"data:") else b""
+                if data == b"[DONE]":
+                    reply.is_done = True
+                    await _await_the_end(response)
+                    return
+                if not data:
+                    continue
+                event = json.loads(data)
+                if reply.take(event, time.perf_counter()):
+                    deadline.reschedule(loop.time() + timeout_s)
+                reply.tally = self.dialect.of_request(event) or reply.tally
+                if reply.has_ended:
+                    deadline.reschedule(loop.time() + min(timeout_s, _WAIT_FOR_DONE_S))
 
 
-def _check_whole(reply: Reply, max_tokens: int) -> None:
-    if reply.finish_reason is None:
-        raise ServerFault("the stream ended before its last token")
-    if reply.finish_reason not in ("stop", "length"):
-        raise ServerFault(f"the server ended the request with {reply.finish_reason!r}")
-    if reply.tokens is None and not reply.token_ids:
-        raise ServerFault("the stream holds no usage, so its tokens cannot be counted")
-    reply.tokens = len(reply.token_ids) if reply.tokens is None else reply.tokens
-    if not 0 <= reply.tokens <= max_tokens:
-        raise ServerFault(f"the server counts {reply.tokens} tokens, and {max_tokens} were asked for")
+async def _await_the_end(response: aiohttp.ClientResponse) -> None:
+    """Only a response that has ended leaves its connection to the next request. Some never end."""
+    with suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(_WAIT_AFTER_DONE_S):
+            await response.content.wait_eof()
 
 
 def _reason(error: Exception) -> str:

@@ -3,11 +3,11 @@
 import gc
 import resource
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from servetune.runtime.base.notices import Notice
+from servetune.runtime.base.notices import Notice, RunWarning
+from servetune.tuner.backends.servers.audit import audit
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.counting import (
     count_in_blocks,
@@ -15,38 +15,45 @@ from servetune.tuner.backends.servers.counting import (
     settled_counters,
     with_tallies,
 )
+from servetune.tuner.backends.servers.dialects import Dialect
 from servetune.tuner.backends.servers.endpoint import ServerFault
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.workloads import Conversation, arrival_times, warm_up_of
 from servetune.tuner.trials.measurement import DraftCounts, Environment, Measurement, RequestRecord
 from servetune.tuner.trials.trial import Progress
 
-_BUSY_CLIENT = 0.9  # of one core
+_BUSY_CLIENT, _BUSY_FOR_S = 0.9, 1.0  # of one core; a shorter run is mostly its start
 
 
 async def measure_server(
     clients: Clients, conversations: Sequence[Conversation], environment: Environment, progress: Progress
 ) -> Measurement:
-    config, notes = clients.config, list[Notice]()
+    config, dialect = clients.config, clients.endpoint.dialect
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each request in flight holds a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    await clients.run(warm_up_of(conversations, config.workload.warm_up))
+    await clients.run(_warm_up(conversations, config, dialect))
     before = await settled_counters(clients.endpoint)
     arrivals = arrival_times(config.workload, config.seed)
     gc.freeze()  # a full collection over MLflow's modules would show as a slow token
     try:
         wall, busy = time.perf_counter(), time.thread_time()
-        records = await clients.run(conversations, arrivals, progress)
+        exchanges = await clients.run(conversations, arrivals, progress)
         wall, busy = time.perf_counter() - wall, time.thread_time() - busy
     finally:
         gc.unfreeze()
-    if busy > _BUSY_CLIENT * wall:
-        notes.append("The client kept its core busy, so the server may be faster than these figures.")
-    if failures := Counter(record.failure for record in records if record.failure):
-        reason = failures.most_common(1)[0][0]
-        if failures.total() == len(records):
-            raise ServerFault(f"every request failed: {reason}")
-        notes.append(f"{failures.total()} of {len(records)} requests failed, most often since {reason}.")
+    records = [exchange.record for exchange in exchanges]
+    if all(record.failure for record in records) and not any(e.was_turned_away for e in exchanges):
+        raise ServerFault(f"every request failed: {records[0].failure}")
+    server = f"the server at {config.backend.url}" if config.backend.url else dialect.title
+    # vLLM counts the KV that a context role delivered as cached.
+    gets_kv = dialect.takes_cache_salt and config.arm.name == "disaggregated"
+    notes: list[Notice] = [*audit(exchanges, server, caches_by_design=gets_kv)]
+    if wall > _BUSY_FOR_S and busy > _BUSY_CLIENT * wall:
+        text = (
+            "The client kept its core busy, so the server may be faster than these figures. "
+            "Lower workload.concurrency, or run servetune on a faster core."
+        )
+        notes.append(RunWarning("busy_client", text))
     if any(record.tally for record in records):
         # A request of one token has no round, and some engines then send no counts.
         records = [r if r.tally or r.failure else replace(r, tally=DraftCounts(0, 0, 0)) for r in records]
@@ -65,6 +72,14 @@ async def measure_server(
         config.goodput,
         tuple(notes),
     )
+
+
+def _warm_up(conversations: Sequence[Conversation], config: Config, dialect: Dialect) -> list[Conversation]:
+    """Without a salt, its prompts go backwards, so that a prefix cache learns none of the timed ones."""
+    warm_up = warm_up_of(conversations, config.workload.warm_up)
+    if dialect.takes_cache_salt:
+        return warm_up
+    return [replace(c, opening=replace(c.opening, prompt=c.opening.prompt[::-1])) for c in warm_up]
 
 
 def _draft_length_shown(records: Sequence[RequestRecord], config: Config) -> int:
@@ -86,7 +101,11 @@ async def _counted(
     config, after = clients.config, await settled_counters(clients.endpoint)
     if not any(totals and totals.rounds for totals in (before, after)):
         if config.draft.tokens:
-            notes.append("The server's counters show no drafts, so acceptance is not measured.")
+            text = (
+                "The server's counters show no drafts, so acceptance is not measured, and it may not "
+                "speculate at all. Check its log, and backend.metrics_url."
+            )
+            notes.append(RunWarning("no_drafts", text))
         return records
     blocks = min(config.backend.blocks, len(conversations))
     if blocks > 1:
@@ -99,8 +118,9 @@ async def _counted(
         whole = difference(before, after, records)
         tallies = {0: whole} if whole else {}
     if lost := blocks - len(tallies):
-        notes.append(
+        text = (
             f"Acceptance leaves out {lost} of {blocks} blocks: the server's counters were reset, counted "
-            "other clients' requests, or a request failed."
+            "other clients' requests, or a request failed. Measure a server that has no other clients."
         )
+        notes.append(RunWarning("uncounted_blocks", text))
     return with_tallies(records, tallies)

@@ -30,7 +30,10 @@ class ExportConfig(Frozen):
     source: AbsolutePath | None = Field(alias="from", description="a finished run's folder")
     target: str | None = Field(description="the name of an engine")
     version: Release
-    config: str = Field(pattern=r"^(best|pareto-\d+)$", description="best, or a point such as pareto-2")
+    config: str = Field(
+        pattern=r"^(best|(pareto|side)-\d+)$",
+        description="best, or a point such as pareto-2, or a comparison's side such as side-1",
+    )
 
 
 class ReportConfig(Frozen):
