@@ -5,7 +5,7 @@ import os
 import pytest
 from filelock import FileLock
 
-pytest_plugins = ["command_fixtures"]
+pytest_plugins = ["command_fixtures", "server_fixtures"]
 
 # Before torch is imported. Processes whose threads compete for cores slow each other a hundredfold.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -12,18 +12,20 @@ import torch
 from safetensors.torch import save_file
 
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.drafts.head_keys import COMPACT_FORMAT, COMPACT_KEY, declared_taps
+from servetune.runtime.drafts.head_keys import (
+    COMPACT_FORMAT,
+    COMPACT_KEY,
+    NORM_FLAGS,
+    declared_taps,
+    default_taps,
+    settings_of,
+)
 from servetune.runtime.models.source import checked_config
 from servetune.runtime.weights.checkpoint import StoredTensors, open_safetensors
 from servetune.runtime.weights.files import ModelFiles
 
 LAYER = "layers.0"
-_NORM_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 _REQUIRED_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
-
-
-def default_taps(layers: int) -> tuple[int, ...]:
-    return 2, layers // 2, layers - 3
 
 
 @dataclass(frozen=True)
@@ -41,20 +43,15 @@ class HeadConfig:
 def read_head_config(files: ModelFiles, target: Any, taps: Sequence[int] | None = None) -> HeadConfig:
     """Refuses a head that does not fit `target`, a transformers config. `taps` overrides the head's own."""
     stored = files.json("config.json", required=True)
-    speculators = "speculators_model_type" in stored
-    nested = stored.get("eagle_config") or {}
     layer_values = stored.get("transformer_layer_config") or stored
     layer = checked_config({"model_type": "llama"} | layer_values, files)
-    # vLLM takes a missing norm_before_residual as true in this one format.
-    values = (
-        {"norm_before_residual": speculators} | nested | {k: v for k, v in stored.items() if v is not None}
-    )
+    values = settings_of(stored)
     config = HeadConfig(
         layer,
         values.get("draft_vocab_size") or layer.vocab_size,
         tuple(taps or declared_taps(stored) or default_taps(target.num_hidden_layers)),
         COMPACT_KEY in stored,
-        *(bool(values.get(flag)) for flag in _NORM_FLAGS),
+        *(bool(values.get(flag)) for flag in NORM_FLAGS),
     )
     if mismatch := _mismatch(config, values, target):
         raise BadInput(

@@ -8,6 +8,22 @@ from servetune.runtime.base.notices import RunWarning
 # Marks a head whose matrices are int8 with a scale for each row, and whose lm_head is the target's rows.
 COMPACT_KEY, COMPACT_FORMAT = "servetune_compact_format", 1
 _TAPS_KEY, _NESTED_KEY = "eagle_aux_hidden_state_layer_ids", "eagle_config"
+NORM_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+
+
+def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """From the top and the nested object. vLLM takes a missing norm_before_residual as true in one layout."""
+    implied = {"norm_before_residual": "speculators_model_type" in stored}
+    own = {key: value for key, value in stored.items() if value is not None}
+    return implied | (stored.get(_NESTED_KEY) or {}) | own
+
+
+def norms_of(stored: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(flag for flag in NORM_FLAGS if settings_of(stored).get(flag))
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    return 2, layers // 2, layers - 3
 
 
 def declared_taps(stored: Mapping[str, Any]) -> list[int] | None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from servetune.runtime.drafts.head_files import LAYER, default_taps
-from servetune.runtime.drafts.head_keys import with_taps
+from servetune.runtime.drafts.head_files import LAYER
+from servetune.runtime.drafts.head_keys import default_taps, with_taps
 from servetune.runtime.models.attention import head_dim, rope_frequencies
 
 

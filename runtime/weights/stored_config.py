@@ -66,6 +66,10 @@ class StoredConfig:
         """None for a folder, and for a shape that needs no download."""
         return None if self._is_preset else self._files.commit
 
+    def setting(self, name: str) -> Any:
+        """Of the language model, which a multimodal checkpoint nests."""
+        return (self._stored | (self._stored.get("text_config") or {})).get(name)
+
     def warnings(self) -> list[RunWarning]:
         """On the files that have been read so far."""
         if "generation_config.json" not in self._files.unchecked:

@@ -12,11 +12,11 @@ _NO_LIMIT = 1 << 30
 class ModelText(StoredConfig):
     @property
     def context_limit(self) -> int:
-        return self._setting("max_position_embeddings") or _NO_LIMIT
+        return self.setting("max_position_embeddings") or _NO_LIMIT
 
     @property
     def vocab_size(self) -> int:
-        size = self._setting("vocab_size")
+        size = self.setting("vocab_size")
         if type(size) is not int:
             raise BadInput(f"model.path: the config.json of {self._files.path} has no vocab_size. Add it.")
         return size
@@ -24,7 +24,7 @@ class ModelText(StoredConfig):
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The config's and the tokenizer's, as in vLLM. A chat fine-tune often keeps its base's config."""
-        stop = self._optional("generation_config.json").get("eos_token_id", self._setting("eos_token_id"))
+        stop = self._optional("generation_config.json").get("eos_token_id", self.setting("eos_token_id"))
         of_config = stop if isinstance(stop, list) else [stop]
         of_tokenizer = None if self.tokenizer is None else self.tokenizer.eos_token_id
         return frozenset(token for token in (*of_config, of_tokenizer) if token is not None)
@@ -50,6 +50,3 @@ class ModelText(StoredConfig):
         return (
             None if self.tokenizer is None else self.tokenizer.batch_decode(outputs, skip_special_tokens=True)
         )
-
-    def _setting(self, name: str) -> Any:
-        return (self._stored | (self._stored.get("text_config") or {})).get(name)

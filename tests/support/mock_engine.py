@@ -22,6 +22,8 @@ import yaml
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from mock_quirks import with_quirk
+
 
 @dataclass
 class Behaviour:
@@ -41,6 +43,9 @@ class Behaviour:
     collapses_up_to: int = 0  # batch, in a graph no larger than that
     graph_sizes: tuple = (1, 2, 4, 64)
     pid_file: str | None = None
+    quirk: str | None = None  # of mock_quirks.py
+    most_at_once: int | None = None  # it turns further requests away, with this status
+    busy_status: int = 429
 
 
 def accepted_by_round(prompt, max_tokens, drafts, accepts):
@@ -140,12 +145,15 @@ class Engine:
         fault = behaviour.faults.get(str(body["prompt"][0]), behaviour.faults.get("all"))
         if fault == "refuse" or (behaviour.engine == "trtllm" and body.keys() - known):
             raise web.HTTPInternalServerError(text="out of <b>memory</b>")
+        if behaviour.most_at_once is not None and self.live >= behaviour.most_at_once:
+            return web.Response(status=behaviour.busy_status, text="slow down")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
         self.live += 1
+        await response.prepare(request)
         self.most_live = max(self.most_live, self.live)
         try:
-            async for event in self._events(body, fault):
+            events = self._events(body, fault)
+            async for event in with_quirk(behaviour.quirk, body, events) if behaviour.quirk else events:
                 await response.write(event.encode() + b"\r\n\r\n")
         except ConnectionError:
             pass
@@ -228,9 +236,14 @@ def running(**behaviour):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", nargs="?")
-    for flag in ("--config", "--host", "--port", "--behave"):
+    for flag in ("--config", "--host", "--port", "--behave", "--api-key"):
         parser.add_argument(flag)
-    given = parser.parse_args()
+    given, others = parser.parse_known_args()
+    assert not others or os.environ.get("MOCK_RECEIVED"), others
+    if others:  # the engines log their arguments
+        received = json.dumps({"arguments": sys.argv, "variables": dict(os.environ)})
+        Path(os.environ["MOCK_RECEIVED"]).write_text(received)
+        print(received, flush=True)
     config = yaml.safe_load(Path(given.config).read_text())
     drafting = config.get("speculative-config") or config.get("speculative_config") or {}
     drafts = drafting.get("num_speculative_tokens") or drafting.get("max_draft_len")
@@ -239,6 +252,7 @@ def main():
     from_config = {
         "engine": Path(given.config).stem,
         "drafts": drafts,
+        "key": given.api_key,
         "graph_sizes": sizes,
         "by_request": "per-request-spec-decode-metrics" in config,
     }

@@ -1,15 +1,15 @@
 """Paths, names and URLs as people type them. Hydra refuses `~/x` and `run(1)`, and reads `007` as 7."""
 
+from servetune.tuner.base.secrets import WORDS_KEYS
 from servetune.tuner.base.text import quoted
 from servetune.tuner.base.urls import URL_KEYS
 
-_COMMAND_KEYS = ("backend.command", "backend.flags")
 _TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
     *("model.revision", "draft.revision"),
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
     *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
-    *("backend.model", "backend.version", *_COMMAND_KEYS),
+    *("backend.model", "backend.version", *WORDS_KEYS),
     *("search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
 )
 
@@ -23,5 +23,5 @@ def quote_paths(override: str, sweeping: bool) -> str:
     head, _, value = override.partition("=")
     if key_of(override) not in _TEXT_KEYS or value[:1] in ("", "'", '"'):
         return override
-    paths = value.split(",") if sweeping and key_of(override) not in (*URL_KEYS, *_COMMAND_KEYS) else [value]
+    paths = value.split(",") if sweeping and key_of(override) not in (*URL_KEYS, *WORDS_KEYS) else [value]
     return f"{head}=" + ",".join(path if path == "null" else quoted(path) for path in paths)

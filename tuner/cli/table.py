@@ -88,7 +88,7 @@ COMMANDS = {
             "export.from": "The folder of a finished run",
             "export.target": "vllm, sglang or trtllm",
             "export.version": "That engine's release; by default the newest known",
-            "export.config": "best, or a point of the front such as pareto-2",
+            "export.config": "best, a point of the front such as pareto-2, or a side such as side-1",
             **_OUT,
         },
         "export.from=RUN_FOLDER export.target=vllm export.version=0.35.0",

@@ -18,6 +18,7 @@ from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.config.validation import EXPECTED
+from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job, no_gates
@@ -77,6 +78,7 @@ def run(invocation: Invocation) -> None:
         return f"compare {config.compare.key}: {serving_label(*(side.config for side in sides))}"
 
     with open_job(replace(invocation, given=variants[0][1]), JobPlan("compare", run_name), prepare) as job:
+        job.relabel(server_variables=server_variables(*(side.config for side in sides)))
         job.tracked.log(params=shared_params([side.config for side in sides]))
         trials = [(side.name, _trial(job, side)) for side in sides]
         measured = job.measure_in_turns(trials, job.config.compare.repeats, "compare")

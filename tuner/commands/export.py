@@ -1,8 +1,8 @@
 """`servetune export`: a finished run's config, as the files that another engine starts from."""
 
 import shlex
+import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from servetune.tuner.base.files import write, write_json
 from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.combinations import check_ranks
 from servetune.tuner.config.schema import UNMEASURED, Config
+from servetune.tuner.exports.as_started import as_started
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import (
     EXPORTERS,
@@ -51,18 +52,12 @@ def run(invocation: Invocation) -> None:
     config, changes = _deployed(source, own, invocation.typed_keys)
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
-    moved = "model.path" in changes and Path(config.model.path).is_dir()
-    stored_as, model_type = source.result.stored_as, source.result.model_type
-    # A comparison's result describes the checkpoint of its first side.
-    if moved or source.config.model.path != source.result.config.model.path:
-        model = (config if moved else source.config).model
-        stored = StoredConfig(model.path, model.random_weights, model.revision)
-        stored_as, model_type = stored.format_name, stored.model_type
-    deployment = Deployment(config, None, stored_as, model_type)
-    expand = partial(expand_head, config if moved else source.config)
-    export = export_for(
-        exporter, replace(deployment, head=servable_head(config.draft, out / "head", expand)), version
-    )
+    try:
+        export = export_for(exporter, _deployment(source, config, out / "head"), version)
+    except BadInput:
+        shutil.rmtree(out / "head", ignore_errors=True)  # it was not there before
+        raise
+    export = as_started(export, exporter, version, source)
     warnings = [
         *source.warnings,
         *(f"{key}={as_typed(value)} was not measured." for key, value in changes.items()),
@@ -101,6 +96,18 @@ def run(invocation: Invocation) -> None:
     )
 
 
+def _deployment(source: Source, config: Config, head_folder: Path) -> Deployment:
+    """A model that is named anew is read only if it is at hand."""
+    result, is_at_hand = source.result, Path(config.model.path).is_dir()
+    readable = config if is_at_hand else config.model_copy(update={"model": source.config.model})
+    stored_as, model_type, model = result.stored_as, result.model_type, readable.model
+    if model.path != result.config.model.path:  # which is also that of a comparison's first side
+        stored = StoredConfig(model.path, model.random_weights, model.revision)
+        stored_as, model_type = stored.format_name, stored.model_type
+    head = servable_head(readable, head_folder, partial(expand_head, readable))
+    return Deployment(config, head, stored_as, model_type)
+
+
 def _deployed(source: Source, own: Config, typed_keys: Sequence[str]) -> tuple[Config, dict[str, Any]]:
     """The run's config with the keys that were typed beside `export`, and those that changed it."""
     typed = [key for key in typed_keys if key.partition(".")[0] not in (*UNMEASURED, "home", "out")]
@@ -119,6 +126,10 @@ def _deployed(source: Source, own: Config, typed_keys: Sequence[str]) -> tuple[C
             changes[f"context.{name}"] = changes[f"parallel.{name}"]
     if "draft.path" in changes and source.config.draft.name == "none":
         raise BadInput("draft.path: the run had no draft. Measure one with this head first.")
-    config = source.config.changed(changes | ({"draft.name": "eagle3"} if "draft.path" in changes else {}))
+    # A commit belongs to the repository that was measured.
+    unpinned = {f"{name}.revision": None for name in ("model", "draft") if f"{name}.path" in changes}
+    config = source.config.changed(
+        changes | unpinned | ({"draft.name": "eagle3"} if "draft.path" in changes else {})
+    )
     check_ranks(config)
     return config, changes

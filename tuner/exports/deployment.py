@@ -118,6 +118,7 @@ class Program:
     arguments: tuple[str, ...]
     gpus: int = 0
     environment: dict[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()  # the variables that whoever starts it must set
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ class Exporter:
     newest: Version
     export: Callable[[Deployment, Version], Export]
     random_weights: tuple[str, ...]  # the flags that make it skip the checkpoint; () if it has none
+    variable_prefixes: tuple[str, ...] = ()  # of the environment variables that it reads
 
 
 def release(version: Version) -> tuple[int, ...]:

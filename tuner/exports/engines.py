@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.files import write
+from servetune.tuner.base.secrets import as_shell_word
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
 from servetune.tuner.exports.sglang import SGLANG
@@ -62,7 +63,9 @@ def launch_script(exporter: Exporter, export: Export, remarks: Sequence[str]) ->
             )
             first_gpu += program.gpus
         variables = "".join(f"{name}={shlex.quote(value)} " for name, value in environment.items())
-        command = shlex.join([*program.start, *arguments_of(program, file_name(exporter, program))])
+        words = [*program.start, *arguments_of(program, file_name(exporter, program))]
+        command = " ".join(map(as_shell_word if program.secrets else shlex.quote, words))
+        lines += [f': "${{{name}:?Set it to the secret that the server needs.}}"' for name in program.secrets]
         lines.append(f'{variables}exec {command} "$@"' if alone else f"{variables}{command} &")
     if not alone:
         lines = ["trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT", *lines, "wait -n"]

@@ -26,12 +26,23 @@ def _export(deployment: Deployment, version: Version) -> Export:
     roles, head = deployment.roles, deployment.head
     if head and head.is_speculators:
         caveats.append("draft.path: this head is in the speculators layout, which is vLLM's.")
+    if head and "norm_before_residual" in head.norms:
+        caveats.append(
+            "draft.path: SGLang ignores this head's norm_before_residual, so acceptance will fall."
+        )
     if head and len(roles) == 1:
         caveats.append("With a head, SGLang runs prompt chunks and decoding requests in separate steps.")
     start = ("python3", "-m", "sglang.launch_server")
+    # It refuses a head whose context is shorter than the target's, as most public ones are.
+    variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"} if head else {}
     programs = [
         Program(
-            r.name, _settings(deployment, r, version, caveats), start, ("--config", "{config}"), r.ranks.tp
+            r.name,
+            _settings(deployment, r, version, caveats),
+            start,
+            ("--config", "{config}"),
+            r.ranks.tp,
+            variables,
         )
         for r in roles
     ]
@@ -62,6 +73,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
     drafting = head and {
         "speculative-algorithm": "EAGLE3",
         "speculative-draft-model-path": head.path,
+        "speculative-draft-model-revision": head.revision,
         "speculative-num-steps": config.draft.length,
         "speculative-eagle-topk": 1,
         "speculative-num-draft-tokens": config.draft.length + 1,
@@ -71,6 +83,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
     return without_unset(
         {
             "model-path": config.model.path,
+            "revision": config.model.revision,
             "host": HOST,
             "port": role.port,
             "dtype": deployment.dtype,
@@ -99,6 +112,14 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
     )
 
 
+# Before 0.5.20, the lists of graph sizes are errors in a config file.
 SGLANG = Exporter(
-    "sglang", "SGLang", "sglang", Version("0.5.14"), Version("1.0.1"), _export, ("--load-format", "dummy")
+    "sglang",
+    "SGLang",
+    "sglang",
+    Version("0.5.20"),
+    Version("1.0.1"),
+    _export,
+    ("--load-format", "dummy"),
+    ("SGLANG_", "SGL_"),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.config.schema import Config
-from servetune.tuner.stores.results import SWEEP_FILE, read_result
+from servetune.tuner.stores.results import holds_a_sweep, read_result
 from servetune.tuner.trials.findings import Metrics
 from servetune.tuner.trials.results.serving import ComparedSide, CompareResult, ServingResult
 from servetune.tuner.trials.results.tuning import TuneResult
@@ -61,7 +61,7 @@ class Source:
 
 def exportable(folder: Path, which: str, defaults: Config) -> Source:
     """`which` is best, pareto-N or side-N."""
-    if (folder / SWEEP_FILE).exists():
+    if holds_a_sweep(folder):
         raise BadInput(f"export.from: {folder} is a sweep. Name one of its jobs, such as {folder / '0'}.")
     result = read_result(folder, "export.from", defaults)
     if isinstance(result, CompareResult):

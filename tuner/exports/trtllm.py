@@ -4,9 +4,11 @@ from typing import Any
 
 from packaging.version import Version
 
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.exports.deployment import HOST, Deployment, Export, Exporter, Program, Role, release
 
-_EAGLE3_BY_NAME = (1, 3, 0)
+_EAGLE3_BY_NAME = _READS_ALL_NORMS = (1, 3, 0)
+_SAMPLES_WITH_A_HEAD = (1, 4, 0)  # earlier ones decode greedily, unless they are told
 _PREFILL_GRAPH_KEYS = (1, 4, 0)
 
 
@@ -20,6 +22,14 @@ def _export(deployment: Deployment, version: Version) -> Export:
         )
     if head and head.is_speculators:
         caveats.append("draft.path: this head is in the speculators layout, which is vLLM's.")
+    if head and head.revision:
+        caveats.append(f"draft.revision: TensorRT-LLM takes the head's latest commit, not {head.revision}.")
+    newer_norms = [norm for norm in head.norms if norm in ("fc_norm", "norm_output")] if head else []
+    if newer_norms and release(version) < _READS_ALL_NORMS:
+        raise BadInput(
+            f"draft: TensorRT-LLM {version} cannot serve a head with {' and '.join(newer_norms)}. "
+            "Use release 1.3 or newer, or another head."
+        )
     programs = [
         Program(
             role.name,
@@ -64,6 +74,8 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         "cuda_graph_config": graphs if role.graph_sizes else None,  # an empty list would mean the default one
         "return_perf_metrics": True,  # which serves the counters
     }
+    if config.model.revision:
+        settings |= dict.fromkeys(("revision", "tokenizer_revision"), config.model.revision)
     tokens = list(role.prefill_graphs)
     if tokens and release(version) >= _PREFILL_GRAPH_KEYS:
         settings |= {"prefill_cuda_graph_backend": "piecewise", "prefill_capture_num_tokens": tokens}
@@ -75,6 +87,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "decoding_type": "Eagle3" if is_new else "Eagle",
             "speculative_model" if is_new else "speculative_model_dir": head.path,
             "max_draft_len": config.draft.length,
+            **({"allow_advanced_sampling": True} if release(version) < _SAMPLES_WITH_A_HEAD else {}),
             # It counts layer outputs.
             **({"eagle3_layers_to_capture": [tap - 1 for tap in head.taps]} if head.taps else {}),
         }
@@ -95,4 +108,13 @@ def _sparse_attention(verifies_in_graphs: bool, caveats: list[str]) -> dict[str,
     return {"algorithm": "minimax_m3", "implementation": "msa"}
 
 
-TRTLLM = Exporter("trtllm", "TensorRT-LLM", "tensorrt_llm", Version("1.2.0"), Version("1.4.0"), _export, ())
+TRTLLM = Exporter(
+    "trtllm",
+    "TensorRT-LLM",
+    "tensorrt_llm",
+    Version("1.2.0"),
+    Version("1.4.0"),
+    _export,
+    (),
+    ("TRTLLM_", "TLLM_"),
+)

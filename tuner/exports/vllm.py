@@ -29,6 +29,7 @@ _GRAPH_MODES = {
 def _export(deployment: Deployment, version: Version) -> Export:
     config = deployment.config
     caveats = ["kv.memory_fraction: gpu-memory-utilization is a share of all memory, the weights' included."]
+    caveats.append("max-model-len: vLLM shortens the model's context to what its KV pool holds, if need be.")
     if config.graphs.batch_sizes and not config.graphs.padding:
         caveats.append("graphs.padding=false: vLLM always pads a batch up to the next size.")
     if deployment.head and config.draft.length > 1 and release(version) >= _SIZES_IN_REQUESTS:
@@ -64,10 +65,13 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         "method": "eagle3",
         "model": head.path,
         "num_speculative_tokens": config.draft.length,
+        **without_unset({"revision": head.revision}),
     }
     return without_unset(
         {
             "model": config.model.path,
+            "revision": config.model.revision,
+            "tokenizer-revision": config.model.revision,
             "host": HOST,
             "port": role.port,
             "dtype": deployment.dtype,
@@ -75,6 +79,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "tensor-parallel-size": 1 if ranks.attention_dp else ranks.tp,
             "data-parallel-size": ranks.tp if ranks.attention_dp else None,
             "enable-expert-parallel": ranks.ep > 1,
+            "max-model-len": -1,  # or it would not start with a pool that holds less than a full context
             "max-num-seqs": role.max_batch,
             "max-num-batched-tokens": deployment.step_tokens(role),
             "enable-chunked-prefill": True,
@@ -119,5 +124,12 @@ def _graphs(role: Role, width: int, version: Version, caveats: list[str]) -> dic
 
 
 VLLM = Exporter(
-    "vllm", "vLLM", "vllm", Version("0.26.0"), Version("0.35.0"), _export, ("--load-format", "dummy")
+    "vllm",
+    "vLLM",
+    "vllm",
+    Version("0.26.0"),
+    Version("0.35.0"),
+    _export,
+    ("--load-format", "dummy"),
+    ("VLLM_",),
 )

@@ -14,6 +14,7 @@ from servetune.tuner.base.files import check_writable
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
+from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
@@ -65,7 +66,7 @@ def open_job(
         pool = stack.enter_context(_open_backends(invocation, plan))
         environment = pool.backends[0].environment
         config = pool.on_each(lambda backend: settled_on(backend, given, plan.loads_model))[0]
-        conditions = Conditions.of(given, config, environment)
+        conditions = Conditions.of(given, config, environment, server_variables(config))
         if is_study and database and config.search.study:
             check_resumable(database, config.search.study, conditions)
         loaded = _prepare_all(pool, config, plan, prepare)
@@ -155,6 +156,7 @@ def _labelled(environment: Environment, config: Config, plan: JobPlan) -> Enviro
         weights="real" if plan.loads_model and not config.model.random_weights else "random",
         fault=None if config.fault == "none" else config.fault,
         caveat=CPU_LABEL if environment.device_type == "cpu" else None,
+        server_variables=server_variables(config),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from servetune.kernels.gemm.identity import KERNEL_NAMES, kernel_of
 from servetune.tuner.base.identity import identity
+from servetune.tuner.base.secrets import WORDS_KEYS, concealed
 from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
@@ -19,6 +20,7 @@ _FREE_TO_CHANGE = (
 )
 # The measurement's own version stands for the first two, and the prompts for all that transformers decides.
 _FREE_VERSIONS = ("servetune", "python", "transformers", *KERNEL_NAMES)
+_SERVER_VARIABLES = "the server's environment"
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,20 @@ class Conditions:
     at_default: frozenset[str] = frozenset()  # of the settings; it is not stored
 
     @classmethod
-    def of(cls, given: GivenConfig, config: Config, environment: Environment) -> "Conditions":
+    def of(
+        cls,
+        given: GivenConfig,
+        config: Config,
+        environment: Environment,
+        server_variables: dict[str, str] | None,
+    ) -> "Conditions":
         versions = {name: v for name, v in environment.versions.items() if name not in _FREE_VERSIONS}
         settings = flatten(config.of_a_trial())
         binding = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
-        return cls(environment.device, versions, binding, at_default=given.keys_at_their_default())
+        if server_variables is not None:
+            binding[_SERVER_VARIABLES] = server_variables
+        at_default = given.keys_at_their_default() | {_SERVER_VARIABLES}
+        return cls(environment.device, versions, binding, at_default=at_default)
 
     def once_loaded(
         self, default: Trial, loaded: Loaded, environment: Environment, knobs: Iterable[str]
@@ -64,7 +75,10 @@ class Conditions:
         """Each as a part of a sentence. A key that is newer than the study counts as at its default there."""
         pairs: dict[str, tuple[Any, Any]] = {"the device": (stored.device, self.device)}
         for key, value in self.settings.items():
-            pairs[key] = stored.settings.get(key, value if key in self.at_default else "its default"), value
+            before = stored.settings.get(key, value if key in self.at_default else "its default")
+            if key in WORDS_KEYS and before:  # an earlier release stored their secrets
+                before = concealed(before, {})
+            pairs[key] = before, value
         for name, version in self.versions.items():
             pairs[f"the {name} version"] = stored.versions.get(name, version), version
         if self.prompts is not None:

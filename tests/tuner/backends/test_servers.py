@@ -2,10 +2,7 @@
 
 import json
 import os
-import shlex
 import socket
-import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,56 +12,11 @@ import yaml
 import forked
 import mock_engine
 import tiny_heads
+from server_fixtures import PROMPTS, TOKENS, started
 from servetune.tuner.analysis.acceptance import paired_units
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.trials.measurement import DraftCounts, Measurement, RequestRecord
-
-PROMPTS = [[1 + index, 7, 7] for index in range(24)]
-TOKENS = 40
-COMMAND = f"backend.command={shlex.join([sys.executable, mock_engine.__file__])}"
-
-
-@pytest.fixture
-def ask(servetune):
-    """Runs a command on 24 prompts of token ids, for a model that our own runtime does not have."""
-    for folder, config in (("model", {"model_type": "gemma9", "vocab_size": 500}), ("head", {})):
-        Path(folder).mkdir()
-        Path(folder, "config.json").write_text(json.dumps(config))
-    Path("p.jsonl").write_text("".join(f"{json.dumps({'prompt_token_ids': p})}\n" for p in PROMPTS))
-    shared = [
-        "model.path=model",
-        "workload.path=p.jsonl",
-        f"workload.max_tokens={TOKENS}",
-        "workload.warm_up=0",
-    ]
-
-    def run(command, *arguments, code=0, out="run"):
-        outcome = servetune(command, *shared, "workload.concurrency=4", f"out={out}", *arguments)
-        assert code is None or outcome.code == code, outcome.stderr
-        assert "Traceback" not in outcome.stderr
-        return outcome
-
-    run.shared = shared
-    return run
-
-
-@pytest.fixture
-def engine():
-    """Starts a running server. `at` holds the overrides that name it."""
-    with ExitStack() as stack:
-
-        def start(**behaviour):
-            found = stack.enter_context(mock_engine.running(**behaviour))
-            found.at = [f"backend={found.behaviour.engine}", f"backend.url={found.url}"]
-            return found
-
-        yield start
-
-
-def started(name="vllm", **behaviour):
-    flags = shlex.join(["--behave", json.dumps({"pid_file": "pids", **behaviour})])
-    return [f"backend={name}", COMMAND, f"backend.flags={flags}"]
 
 
 def assert_all_ended(starts):
@@ -242,8 +194,8 @@ def test_blocks_are_paired_with_a_reference_that_counts_by_request(ask, engine, 
         False,
     )
     ask("measure", *engine(accepts=0.5).at, "gates.reference=reference", out="worse", code=3)
-    other = ask("measure", *engine(drafts=2).at, "gates.reference=reference", out="other", code=2)
-    other.assert_refused("draft.length=3, and this run has 2")
+    other = ask("measure", *engine(drafts=2).at, "gates.reference=reference", out="other", code=3)
+    assert "draft_length is 2.000, and its limit is 3.000" in other.stderr
 
 
 def test_units_are_the_smallest_that_both_sides_counted():

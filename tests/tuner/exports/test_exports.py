@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 from folders import DATA
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import EXPORTERS, export_for
-from servetune.tuner.exports.heads import Head, servable_head
+from servetune.tuner.exports.heads import Head
 
 TRTLLM_FIELDS = json.loads((DATA / "trtllm_fields.json").read_text())["fields"]
 TUNED = [
@@ -103,6 +102,7 @@ def test_trtllm_gets_a_file_for_each_role_and_for_the_router(exported):
     assert roles["generation"]["speculative_config"]["eagle3_layers_to_capture"] == [1, 14, 26]
     assert roles["router"]["context_servers"] == {"num_instances": 1, "urls": ["127.0.0.1:8001"]}
     older = exported("trtllm", *TUNED, version="1.2.1")[0]["aggregated"]["speculative_config"]
+    assert older.pop("allow_advanced_sampling") is True
     assert older == {"decoding_type": "Eagle", "speculative_model_dir": "org/head", "max_draft_len": 4}
 
 
@@ -178,28 +178,6 @@ def test_every_exporter_pins_prefix_caching_and_says_what_it_cannot_express(name
     )
     if name != "trtllm":  # these turn their keys into flags
         assert not any(value is None or value is False or value == [] for value in settings.values())
-
-
-def test_a_head_is_copied_only_if_an_engine_would_tap_other_layers(configs, tmp_path):
-    Path("head").mkdir()
-    Path("head/model.safetensors").write_text("weights")
-
-    def servable(stored, *overrides):
-        Path("head/config.json").write_text(json.dumps(stored))
-        shutil.rmtree("copy", ignore_errors=True)
-        head = servable_head(configs("draft.path=head", *overrides)[0].draft, Path("copy"), None)
-        assert Path(head.path, "model.safetensors").read_text() == "weights"
-        return Path(head.path).name, head.taps, json.loads(Path(head.path, "config.json").read_text())
-
-    both = {TAPS: [1, 2, 4], "eagle_config": {TAPS: [0, 1, 3]}}
-    assert servable({}) == ("head", None, {})
-    assert servable(both) == ("head", (1, 2, 4), both)
-    assert (
-        servable({TAPS: [1, 2, 4]})
-        == servable({"eagle_config": {TAPS: [0, 1, 3]}})
-        == ("copy", (1, 2, 4), both)
-    )
-    assert servable({}, "draft.layer_ids=[1,2,4]") == ("copy", (1, 2, 4), both)
 
 
 def test_a_cpu_run_with_a_compact_head_exports_with_a_warning_and_the_whole_head(

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import servetune
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.backends.servers.clients import Clients
@@ -93,6 +94,10 @@ class ServerBackend(Backend):
         conversations, notes = self._ask(call_of(TextService.conversations, config))
         self._workloads[config.model_dump_json()] = conversations
         caveats = _on_its_cache(config) if config.backend.url else self._export(config).caveats
+        head = None if config.backend.url else self._deployment(config).head
+        longest = max(each.longest_prompt + each.opening.max_tokens for each in conversations)
+        if head and head.context_limit and longest > head.context_limit:
+            notes = (*notes, head_context_warning(longest, head.context_limit))
         return Loaded(
             prompts_digest=prompts_digest(conversations),
             stored_as=checkpoint.stored_as,
@@ -117,11 +122,13 @@ class ServerBackend(Backend):
         config, measure = trial.config, partial(self._measure, trial, progress)
         try:
             if config.backend.url:
-                return asyncio.run(measure(config.backend.url, lambda: None))
+                return asyncio.run(measure(config.backend.url, lambda: None, None))
             with started(self._deployment(config)) as server:
                 say(f"Starting {DIALECTS[config.backend.name].title}. Its log is {server.log}")
                 try:
-                    outcome: Measurement | Failure = asyncio.run(measure(server.url, server.ending))
+                    outcome: Measurement | Failure = asyncio.run(
+                        measure(server.url, server.ending, server.api_key)
+                    )
                 except ServerFault as fault:
                     outcome = Failure(f"{fault}. See {server.log}")
                 if ending := server.ending():
@@ -134,10 +141,10 @@ class ServerBackend(Backend):
             return Failure(str(fault))
 
     async def _measure(
-        self, trial: Trial, progress: Progress, url: str, ending: Callable[[], str | None]
+        self, trial: Trial, progress: Progress, url: str, ending: Callable[[], str | None], key: str | None
     ) -> Measurement:
         config, backend = trial.config, trial.config.backend
-        async with connected(url, DIALECTS[backend.name], backend.metrics_url) as endpoint:
+        async with connected(url, DIALECTS[backend.name], backend.metrics_url, key) as endpoint:
             await _until_ready(endpoint, config, ending)
             listed = [model["id"] for model in await endpoint.models()]
             name = backend.model or next(iter(_naming(listed, config) or listed), config.model.path)
@@ -161,7 +168,7 @@ class ServerBackend(Backend):
         )
         if key not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
-            self._heads[key] = servable_head(draft, folder, partial(expand_head, config))
+            self._heads[key] = servable_head(config, folder, partial(expand_head, config))
         return Deployment(config, self._heads[key], checkpoint.stored_as, checkpoint.model_type)
 
     def _encode(self, model: ModelConfig, text: str) -> list[int]:

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from servetune.tuner.backends.servers.dialects import Dialect
 from servetune.tuner.backends.servers.reply import Reply, Unanswered
+from servetune.tuner.base.secrets import masked
 from servetune.tuner.trials.measurement import DraftCounts
 
 KEY_VARIABLE = "SERVETUNE_API_KEY"
@@ -129,16 +130,16 @@ async def _await_the_end(response: aiohttp.ClientResponse) -> None:
 
 
 def _reason(error: Exception) -> str:
-    text = " ".join((str(error) or type(error).__name__).split())
-    key = os.environ.get(KEY_VARIABLE)
-    return (text.replace(key, "***") if key else text)[:_LONGEST_REASON]
+    return masked(" ".join((str(error) or type(error).__name__).split()))[:_LONGEST_REASON]
 
 
 @asynccontextmanager
-async def connected(url: str, dialect: Dialect, metrics_url: str | None = None) -> AsyncIterator[Endpoint]:
+async def connected(
+    url: str, dialect: Dialect, metrics_url: str | None = None, key: str | None = None
+) -> AsyncIterator[Endpoint]:
     # uvicorn drops a connection after 5 idle seconds, which would fail a request sent just then.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    key = os.environ.get(KEY_VARIABLE)
+    key = key or os.environ.get(KEY_VARIABLE)
     headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE

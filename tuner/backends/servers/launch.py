@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 from packaging.version import Version
 
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.base.secrets import WORDS_KEYS, revealed, stand_ins
 from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.deployment import HOST, Deployment
 from servetune.tuner.exports.engines import (
@@ -52,7 +53,10 @@ def check_startable(config: Config) -> None:
     if config.model.random_weights and not exporter.random_weights:
         raise BadInput(f"model.random_weights is not supported on {exporter.title}. Use a checkpoint.")
     (program,) = export_for(exporter, Deployment(config, None, "none"), version_to_start(config)).programs
-    name = (shlex.split(config.backend.command or "") or program.start)[0]
+    for key in WORDS_KEYS:
+        if unset := [name for name in stand_ins(config.value_of(key) or "") if name not in os.environ]:
+            raise BadInput(f"{key} needs a secret, which no file holds. Set the variable {unset[0]} to it.")
+    name = (_words(config.backend.command) or program.start)[0]
     if not shutil.which(Path(name).expanduser() if name.startswith("~") else name):
         raise BadInput(
             f"backend.command: {name} is not on the PATH. Install {exporter.title}, or name the words "
@@ -65,6 +69,7 @@ class Started:
     url: str
     log: Path
     keeper: Worker
+    api_key: str | None  # that it was told to ask for
 
     def ending(self) -> str | None:
         """How it ended, if it has."""
@@ -92,7 +97,7 @@ def started(deployment: Deployment) -> Iterator[Started]:
     folder = next(path for path in folders if not path.exists())
     folder.mkdir(parents=True)
     file = write_settings(folder / file_name(exporter, program), program.settings)
-    start, flags = (shlex.split(words or "") for words in (config.backend.command, config.backend.flags))
+    start, flags = _words(config.backend.command), _words(config.backend.flags)
     command = [
         *(map(os.path.expanduser, start) if start else program.start),
         *arguments_of(program, str(file)),
@@ -103,5 +108,15 @@ def started(deployment: Deployment) -> Iterator[Started]:
     environment = {"DO_NOT_TRACK": "1", **program.environment, **os.environ}
     with closing(Worker(config.kernel_cache, Keeper.__module__, "server's keeper")) as keeper:
         keeper.call(call_of(Keeper.start, command, environment, folder / "server.log"))
-        yield Started(f"http://{HOST}:{port}", folder / "server.log", keeper)
+        yield Started(f"http://{HOST}:{port}", folder / "server.log", keeper, _api_key(command, config))
         keeper.call(call_of(Keeper.stop))  # closing then kills whatever is left of the group
+
+
+def _words(text: str | None) -> list[str]:
+    return [revealed(word) for word in shlex.split(text or "")]
+
+
+def _api_key(command: list[str], config: Config) -> str | None:
+    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    given = (value for flag, value in pairwise(words) if flag.replace("_", "-") == "--api-key")
+    return next(given, os.environ.get("VLLM_API_KEY") if config.backend.name == "vllm" else None)

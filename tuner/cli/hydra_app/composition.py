@@ -19,6 +19,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.table import BACKENDS
 from servetune.tuner.base.files import absolute
 from servetune.tuner.base.text import as_typed, literal, quoted
+from servetune.tuner.cli.hydra_app.credentials import without_secrets
 from servetune.tuner.cli.overrides import key_of
 from servetune.tuner.config.capabilities import Offered
 from servetune.tuner.config.given import GivenConfig
@@ -28,7 +29,7 @@ from servetune.tuner.exports.engines import EXPORTERS
 
 def given_config(values: Mapping[str, Any]) -> GivenConfig:
     backends = {name: entry.capabilities for name, entry in BACKENDS.items()}
-    return GivenConfig(values, Offered(backends, EXPORTERS))
+    return GivenConfig(without_secrets(values), Offered(backends, EXPORTERS))
 
 
 def typed_overrides() -> list[str]:

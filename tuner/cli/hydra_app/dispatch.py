@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.files import absolute
 from servetune.tuner.cli.hydra_app.composition import explained
-from servetune.tuner.cli.hydra_app.credentials import without_credentials
+from servetune.tuner.cli.hydra_app.credentials import forgetting_secrets, without_credentials
 from servetune.tuner.cli.hydra_app.multirun import run_sweep
 from servetune.tuner.cli.hydra_app.task import Task
 from servetune.tuner.cli.hydra_app.yml_files import read_yml_files
@@ -32,7 +32,7 @@ def dispatch(command: str, arguments: list[str]) -> list[int]:
     overrides = [quote_paths(override, args.multirun) for override in args.overrides]
     name = args.config_name or "config"
     try:
-        with explained():
+        with explained(), forgetting_secrets():
             hydra = _create_hydra(args)
             sweeping = args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN
             if sweeping or args.cfg or args.info:

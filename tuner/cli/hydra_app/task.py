@@ -14,7 +14,7 @@ from servetune.tuner.base import interrupts
 from servetune.tuner.base.console import say
 from servetune.tuner.base.disk import DiskFull
 from servetune.tuner.base.files import absolute, check_writable
-from servetune.tuner.base.urls import with_urls_redacted
+from servetune.tuner.base.secrets import masked
 from servetune.tuner.cli.exit_codes import DONE, FAILED, INTERRUPTED, exit_code_of, say_error
 from servetune.tuner.cli.hydra_app.composition import (
     explained,
@@ -106,7 +106,7 @@ class Task:
         with explained():
             values = plain_values(composed, typed_overrides())
         if hydra.mode == RunMode.MULTIRUN:
-            say(f"Job {hydra.job.num}: {with_urls_redacted(' '.join(typed_overrides()))}", "bold")
+            say(f"Job {hydra.job.num}: {masked(' '.join(typed_overrides()))}", "bold")
             values["out"] = hydra.runtime.output_dir
             if study := Tree(values).get("search.study"):
                 values["search"]["study"] = f"{study}/{hydra.job.num}"

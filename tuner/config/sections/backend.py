@@ -6,11 +6,13 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from servetune.tuner.base.fields import Frozen, Name, Release, Seconds, whole
+from servetune.tuner.base.secrets import concealed
 
 
-def _splittable(words: str) -> str:
+def _without_secrets(words: str) -> str:
+    """The command line has moved its own away. Results of earlier releases may still hold some."""
     shlex.split(words)
-    return words
+    return concealed(words, {})
 
 
 _ServerUrl = Annotated[
@@ -21,7 +23,7 @@ _ServerUrl = Annotated[
     ),
 ]
 _Words = Annotated[
-    Annotated[str, AfterValidator(_splittable)] | None,
+    Annotated[str, AfterValidator(_without_secrets)] | None,
     Field(description="words as a shell splits them, with every quote closed, or null"),
 ]
 

@@ -42,6 +42,7 @@ class EnvironmentLabels(Stored):
     fault: str | None = optional()
     caveat: str | None = optional()
     shortlist: str | None = optional()  # the backend that searched, if another one confirmed
+    server_variables: dict[str, str] | None = optional()  # of a server that was started
 
 
 class ResultHeader(TypedDict):
