@@ -35,7 +35,8 @@ def _linear(axis: Axis, values: list[float]) -> Scale:
     if axis.from_zero:
         low, high = min(low, 0), max(high, 0)
     is_whole = axis.scale == "whole"
-    margin = max(_MARGIN * (high - low or abs(high) or 1), 0.6 if is_whole else 0)
+    extent = abs(high) or 1 if math.isclose(low, high, rel_tol=1e-6) else high - low
+    margin = max(_MARGIN * extent, 0.6 if is_whole else 0)
     start = 0 if axis.from_zero and low == 0 < high else low - margin
     end = high + margin
     step = _round_step(max((end - start) / _TICKS, 1 if is_whole else 0))

@@ -152,4 +152,5 @@ def train_draft(result: TrainingResult, folder: Path) -> Findings:
 
 def _sheet(sections: Sequence[Section]) -> list[list[Cell]]:
     table = next(block for block in sections[0].blocks if isinstance(block, Table))
-    return [[table.subject, *table.headers], *([row.name, *row.cells] for row in table.rows)]
+    rows: list[list[Cell]] = [[row.name, *row.cells] for row in table.rows]
+    return [[table.subject, *table.headers], *rows]

@@ -11,7 +11,7 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.results.base import Result
 
-_MASK = "***"  # stands in a stored config where a secret was
+_MASK = "***"  # stands in a stored URL where its credentials were
 _SPEED_AND_SIZE = ("ttft", "tpot", "memory", "graph_memory", "capture")
 
 

@@ -8,24 +8,21 @@ import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import plotly.graph_objects
 import pytest
-from servetune.dashboards.charts import charts_of, padding_of
 
 import forked
+from browser import watched_page
+from servetune.dashboards.pages.tune.charts import charts_of
+from servetune.dashboards.sections.charts import padding_of
 from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.stores.sqlite import sqlite_url
 from servetune.tuner.tracking.mlflow_server import MlflowClient
 from servetune.tuner.trials.results.tuning import TuneResult
 
 HOSTILE = "=cmd|</script><img src=x onerror=alert(1)>[a](b)"
-# The UI asks its server for optional features on every page, and the browser logs each refusal.
-MLFLOW_PROBES = re.compile(
-    r"/ajax-api/.*/(assistant/(config|providers)|users/current|artifacts/presigned-download-url)"
-)
 TUNE_CHARTS = [
     *("Decode batches and captured sizes", "Tiles against the floor", "Pareto front"),
     *("Search history", "Parameter importance"),
@@ -75,11 +72,10 @@ def test_a_study_leads_with_its_decision_and_rebuilds_after_a_move(study, servet
     assert [float(row["output tokens/s"]) for row in rows] == [
         found["confirmation"][side]["metrics"]["output_tok_s"] for side in ("default", "tuned")
     ]
-    charts = {
-        chart.title: plotly.graph_objects.Figure(chart.figure) for chart in charts_of(TuneResult(**found))
-    }
+    charts = {chart.title: chart for chart in charts_of(TuneResult(**found))}
     assert list(charts) == TUNE_CHARTS
-    assert charts["Tiles against the floor"].data[2].y[0] == pytest.approx(4096 * 4096 * 33 / 32 / 2500e3)
+    floor = charts["Tiles against the floor"].plots[0].series[2]
+    assert floor.points[0].y == pytest.approx(4096 * 4096 * 33 / 32 / 2500e3)
     assert sum(found["importance"].values()) == pytest.approx(1)
 
     moved = study.rename(Path("it's moved").resolve())
@@ -88,7 +84,8 @@ def test_a_study_leads_with_its_decision_and_rebuilds_after_a_move(study, servet
     command = shlex.quote(f"export.from={moved}").replace("'", "&#39;").replace('"', "&#34;")
     assert f"servetune export {command} export.target=vllm" in (moved / "report.html").read_text()
     assert servetune("report", f"report.from={moved}", "out=copy").code == 0
-    assert Path("copy/report.md").read_text() == markdown
+    assert Path("copy/report.md").read_text() == (moved / "report.md").read_text()
+    assert Path("copy/report.md").read_text().partition("```")[0] == markdown.partition("```")[0]
     servetune("report", f"report.from={moved}", "out=copy").assert_refused("earlier run")
     servetune("report", "report.from=copy").assert_refused("report.from:", "has no result.json")
     servetune("report").assert_refused("report.from is missing")
@@ -99,7 +96,7 @@ def test_a_sweep_has_one_parent_named_jobs_and_a_report_of_all_that_ran(modelled
     runs = {run.info.run_name: run for run in mlflow_runs()}
     parent = runs.pop("sweep of measure over workload.concurrency")
     assert {name: run.data.tags["mlflow.parentRunId"] for name, run in runs.items()} == dict.fromkeys(
-        ("workload.concurrency=2", "workload.concurrency=12"), parent.info.run_id
+        ("workload.concurrency=2", "workload.concurrency=12 [fails gates]"), parent.info.run_id
     )
     first, second = (run.data.params for run in runs.values())
     assert {key for key in first if first[key] != second[key]} == {"workload.concurrency"}
@@ -127,7 +124,7 @@ def test_users_text_stays_text_in_markdown_and_csv(modelled):
     assert rows[0]["draft"] == f"'{HOSTILE.replace('/', '')} x3"
     markdown = Path("run/report.md").read_text()
     assert r"=cmd\|\<script\>\<img src=x onerror=alert(1)\>\[a\](b)" in markdown
-    assert "<img" not in Path("run/report.html").read_text().partition("<script>")[0]
+    assert "<img" not in Path("run/report.html").read_text()
 
 
 def test_a_copied_home_keeps_its_artifacts_and_takes_new_runs(modelled, mlflow_runs):
@@ -142,50 +139,12 @@ def test_a_copied_home_keeps_its_artifacts_and_takes_new_runs(modelled, mlflow_r
     assert (len(mlflow_runs("copy é%")), Path("servetune-home").exists()) == (2, False)
 
 
-@contextmanager
-def watched_page(origin):
-    """On leaving, asserts that the page had no error, and asked for nothing outside `origin`."""
-    from playwright.sync_api import sync_playwright
-
-    errors, outside = [], []
-
-    def guard(route):
-        if route.request.url.startswith(origin):
-            route.continue_()
-        else:
-            outside.append(route.request.url)
-            route.abort()
-
-    def log(message):
-        if message.type == "error" and not MLFLOW_PROBES.search(message.location["url"]):
-            errors.append(f"{message.location['url']}: {message.text}")
-
-    chromium = shutil.which("chromium")
-    assert chromium, "the browser tests need chromium on the PATH"
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-gpu",
-            "--disable-quic",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(
-            viewport={"width": 1400, "height": 1000}
-        )
-        page.set_default_timeout(120_000)
-        page.route("**", guard)
-        page.on("console", log)
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("dialog", lambda dialog: errors.append(f"a script ran: {dialog.message}"))
-        yield page
-    assert (errors, outside) == ([], [])
-
-
 def assert_shows_the_study(frame):
-    frame.locator(".chart .main-svg").nth(3 * len(TUNE_CHARTS) - 1).wait_for(state="attached")
+    frame.locator("figure .plot").nth(len(TUNE_CHARTS) - 1).wait_for()
     assert frame.locator("figcaption h3").all_inner_texts() == TUNE_CHARTS
     assert frame.locator("main h2").first.inner_text().startswith("Deploy the tuned config")
     assert HOSTILE in frame.locator("header").inner_text()
-    assert frame.locator(".chart .point").count() > 20
+    assert frame.locator(".plot .point").count() > 20
 
 
 @pytest.mark.services
@@ -200,7 +159,8 @@ def test_a_browser_shows_the_report_alone_and_in_the_ui_of_a_copied_home(study, 
         with suppress(OSError):
             return urllib.request.urlopen(f"{origin}health", timeout=5).status == 200
 
-    with subprocess.Popen([sys.executable, "-m", "servetune", "ui", "home=copied", f"ui.port={port}"]) as ui:
+    command = [sys.executable, "-m", "servetune", "ui", "home=copied", f"ui.port={port}"]
+    with Path("ui.txt").open("w") as said, subprocess.Popen(command, stderr=said) as ui:
         try:
             with watched_page(Path("alone.html").resolve().as_uri()) as page:
                 page.goto(Path("alone.html").resolve().as_uri())
@@ -208,6 +168,8 @@ def test_a_browser_shows_the_report_alone_and_in_the_ui_of_a_copied_home(study, 
                 page.screenshot(path=tmp_path / "alone.png", full_page=True)
             forked.wait_until(ui_answers)
             with watched_page(origin) as page:
+                page.goto(re.search(r"http://\S+", Path("ui.txt").read_text())[0])
+                page.get_by_text("tune [improved]").first.wait_for()
                 page.goto(f"{origin}#/experiments/1/runs/{run_id}/artifacts")
                 page.get_by_text("report.html").first.click()
                 assert_shows_the_study(page.frame_locator("iframe"))

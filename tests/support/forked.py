@@ -25,7 +25,8 @@ def _run(arguments, environment, output, host_module):
     with Path(output).open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    sys.exit(cli.main(arguments))
+    sys.argv[1:] = arguments
+    sys.exit(cli.main())
 
 
 def start(*arguments, output="output.txt"):

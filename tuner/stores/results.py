@@ -56,14 +56,14 @@ def holds_a_sweep(folder: Path) -> bool:
 
 def read_sweep(folder: Path, key: str, defaults: Config) -> SweepResult:
     """With the result of each job that has one."""
-    sweep = SweepProgress(folder).so_far() or _validated(
-        SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key
-    )
+    sweep = so_far = SweepProgress(folder).so_far()
+    if not sweep or (folder / SWEEP_FILE).exists():
+        sweep = _validated(SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key)
     jobs = [
         job.model_copy(update={"result": read_result(folder / job.folder, key, defaults)})
         if (folder / job.folder / RESULT_FILE).exists()
         else job
-        for job in sweep.jobs
+        for job in (so_far or sweep).jobs
     ]
     return sweep.model_copy(update={"jobs": jobs})
 

@@ -62,12 +62,14 @@ class Outbox:
     def waiting_elsewhere(self) -> Counter[str]:
         """For each other destination, the runs of commands that have ended."""
         columns = outbox.c.server, outbox.c.owner
-        others = select(*columns, func.count()).where(outbox.c.server.not_in([self._destination, _SET_ASIDE]))
+        others = select(*columns, func.count().label("runs")).where(
+            outbox.c.server.not_in([self._destination, _SET_ASIDE])
+        )
         waiting: Counter[str] = Counter()
-        for destination, owner, count in self.database.read(others.group_by(*columns).order_by(*columns)):
-            with self.database.lock(f"runs-{owner}") as has_ended:
+        for row in self.database.read(others.group_by(*columns).order_by(*columns)):
+            with self.database.lock(f"runs-{row.owner}") as has_ended:
                 if has_ended:
-                    waiting[destination] += count
+                    waiting[row.server] += row.runs
         return waiting
 
     def sync_command(self, destination: str | None = None) -> str:

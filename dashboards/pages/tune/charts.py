@@ -51,7 +51,7 @@ def _front(result: TuneResult, trials: Mapping[str, ScoredTrial]) -> Iterator[Ch
 
 def _history(result: TuneResult, trials: Mapping[str, ScoredTrial], unfinished: int) -> Chart:
     objective = result.objective[0]
-    contending, other_load, ruled_out, best = [], [], [], []
+    contending, other_load, ruled_out, best = (list[Point]() for _ in range(4))
     for name in sorted(trials, key=_number):
         trial, value = trials[name], trials[name].metrics[objective] or 0.0
         point = Point(_number(name), value, f"{name}: {figure(value)}")
