@@ -1,6 +1,7 @@
 """Without --gpu, Triton kernels run in the interpreter. With it, the tests that take `device` run on CUDA."""
 
 import os
+import signal
 
 import pytest
 from filelock import FileLock
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     os.environ.pop("SERVETUNE_GEMM_BACKEND", None)
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
