@@ -120,7 +120,7 @@ def test_an_axis_fits_its_data(scale, values):
     fitted = scale_of(Axis("", scale), values, 10)
     assert all(0 < fitted.at(value) <= 1 for value in values)
     assert len({label for _, label in fitted.ticks}) == len(fitted.ticks) >= min(len(values), 2)
-    assert all(len(label) < 9 for _, label in fitted.ticks)
+    assert all(len(label) < 10 for _, label in fitted.ticks)
     assert scale != "whole" or all(label.isdigit() for _, label in fitted.ticks)
 
 

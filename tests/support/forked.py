@@ -9,7 +9,8 @@ from pathlib import Path
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        "servetune.tuner.commands.tune",
+        *(f"servetune.tuner.commands.{name}" for name in ("tune", "measure", "compare")),
+        "servetune.tuner.cli.sweep_run",
         "servetune.tuner.cli.hydra_app.dispatch",
         "mlflow.store.tracking.sqlalchemy_store",
     ]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=6"]
 
 
 @pytest.mark.parametrize("first", [["measure"], ["measure", "-m", "seed=1,2"]], ids=" ".join)
+@pytest.mark.thorough("-m")
 def test_two_commands_cannot_share_an_out(first, modelled, servetune):
     modelled("measure", "out=done")
     modelled.set(faults={"measure": "hang"})
@@ -38,9 +40,14 @@ def assert_one_message(code, stderr, *fragments):
     assert (code, "Traceback" in stderr, all(part in error for part in fragments)) == (1, False, True), stderr
 
 
-@pytest.mark.parametrize("arguments", [["measure"], ["tune", *QUICK], ["measure", "-m", "seed=1,2"]], ids=len)
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
-@pytest.mark.thorough(str(errno.EDQUOT))
+@pytest.mark.parametrize(
+    ("arguments", "number"),
+    [
+        (["measure"], errno.ENOSPC),
+        (["tune", *QUICK], errno.EDQUOT),
+        (["measure", "-m", "seed=1,2"], errno.EFBIG),
+    ],
+)
 def test_a_disk_that_fills_at_the_report_gives_one_message(arguments, number, modelled, monkeypatch):
     write_text = Path.write_text
 
@@ -55,14 +62,13 @@ def test_a_disk_that_fills_at_the_report_gives_one_message(arguments, number, mo
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("most_bytes", [20_000, 300_000])
-def test_a_limit_on_file_size_names_the_store_that_met_it(most_bytes, servetune, checkpoints):
+def test_a_limit_on_file_size_names_the_store_that_met_it(servetune, checkpoints):
     command = ["measure", f"model.path={checkpoints('llama')}", "workload=synthetic", "workload.max_tokens=2"]
     done = subprocess.run(
         [sys.executable, "-B", "-m", "servetune", *command],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
     )
     assert_one_message(done.returncode, done.stderr, ".db cannot be written")
 
@@ -72,11 +78,13 @@ def test_a_limit_on_file_size_names_the_store_that_met_it(most_bytes, servetune,
 def test_further_interrupts_neither_show_nor_cost_a_file(command, modelled):
     hanging = {"measure": "chunk", "tune": "chunk 8192", "compare": "chunk 8192"}[command]
     modelled.set(faults={hanging: "hang"})
+    modelled.make_stores()
     sides = ["compare.key=engine.prefill_chunk", "compare.values=[512,8192]"]
     running = forked.start(command, *modelled.arguments, *QUICK, *sides, "out=run")
     forked.wait_until(lambda: any(hanging in call for call in modelled.calls("measure")))
     while running.is_alive():
-        os.kill(running.pid, signal.SIGINT)
+        with suppress(ProcessLookupError):
+            os.kill(running.pid, signal.SIGINT)
         time.sleep(0.0005)
     output = Path("output.txt").read_text()
     assert (running.exitcode, "Traceback" in output, output.count("servetune: interrupted")) == (

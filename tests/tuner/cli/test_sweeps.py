@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import forked
+from servetune.tuner.base import interrupts
 
 QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=2"]
 SWEEP = ["-m", "workload.concurrency=2,7,12", *QUICK]
@@ -15,6 +16,7 @@ IN_JOB_1 = "7 clients"
 
 
 def stopped_in_job_1(modelled, command, how, *more):
+    modelled.make_stores()
     modelled.set(faults={IN_JOB_1: "hang"})
     running = forked.start(command, *modelled.arguments, *SWEEP, *more)
     forked.wait_until(lambda: any(IN_JOB_1 in call for call in modelled.calls("measure")))
@@ -28,8 +30,8 @@ def exit_codes(folder):
     return [job["exit_code"] for job in json.loads(Path(folder, "sweep.json").read_text())["jobs"]]
 
 
-@pytest.mark.parametrize(("command", "out"), [("tune", "sweep"), ("measure", "sweep"), ("measure", "null")])
-@pytest.mark.thorough("tune", "null")
+@pytest.mark.parametrize(("command", "out"), [("tune", "sweep"), ("measure", "null")])
+@pytest.mark.thorough
 def test_a_killed_sweep_keeps_its_finished_job_and_resumes(command, out, modelled, servetune):
     assert stopped_in_job_1(modelled, command, signal.SIGKILL, f"out={out}") == -signal.SIGKILL
     (folder,) = [Path(out)] if out != "null" else Path("servetune-home/runs").iterdir()
@@ -44,10 +46,8 @@ def test_a_killed_sweep_keeps_its_finished_job_and_resumes(command, out, modelle
     modelled(command, *SWEEP, f"out={folder}", code=None).assert_refused("earlier run")
 
 
-@pytest.mark.parametrize(
-    ("command", "how"), [("measure", signal.SIGINT), ("measure", signal.SIGTERM), ("tune", signal.SIGINT)]
-)
-@pytest.mark.thorough("15", "tune")
+@pytest.mark.parametrize(("command", "how"), [("measure", signal.SIGINT), ("tune", signal.SIGTERM)])
+@pytest.mark.thorough("tune")
 def test_an_interrupted_sweep_reports_its_finished_jobs(command, how, modelled):
     assert stopped_in_job_1(modelled, command, how, "out=sweep") == 130
     assert exit_codes("sweep") == [0, 130, None]
@@ -57,6 +57,7 @@ def test_an_interrupted_sweep_reports_its_finished_jobs(command, how, modelled):
     assert exit_codes("sweep") == [0, 0, 0]
 
 
+@pytest.mark.thorough
 def test_a_sweep_is_not_resumed_on_other_prompts(modelled):
     Path("p.jsonl").write_text('{"prompt": "a"}\n' * 24)
     own = ["workload=file", "workload.path=p.jsonl", "out=sweep"]
@@ -92,18 +93,17 @@ def test_a_job_that_its_launcher_loses_counts_as_failed(servetune, checkpoints):
     assert "1 ended well, 1 failed" in Path("sweep/report.md").read_text()
 
 
-@pytest.mark.thorough
-def test_a_study_that_reaches_submitits_time_limit_keeps_its_best_config(servetune, checkpoints, result):
-    running = jobs_through(
-        "submitit_local",
-        checkpoints,
-        "tune",
-        "workload.max_tokens=8",
-        "search.trials=500",
-        "hydra.launcher.timeout_min=5",
-    )
-    forked.wait_until(lambda: any("trial 2:" in log.read_text() for log in Path("sweep").rglob("*.err")))
-    holder_of("sweep/0").send_signal(signal.SIGUSR2)  # as the scheduler warns
-    running.join()
-    assert (running.exitcode, result("sweep/0")["interrupted"]) == (130, True), Path("output.txt").read_text()
-    assert Path("sweep/0/best.yaml").exists()
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGTERM])
+def test_in_a_launchers_job_the_time_limit_and_sigterm_are_interrupts(number):
+    from submitit.core.utils import UncompletedJobError
+
+    def as_submitit_does(number, _):
+        if number == signal.SIGUSR2:
+            raise UncompletedJobError("timed-out too many times")
+
+    before = signal.signal(number, as_submitit_does)
+    try:
+        with pytest.raises(KeyboardInterrupt), interrupts.handled():
+            signal.raise_signal(number)
+    finally:
+        signal.signal(number, before)

@@ -167,5 +167,5 @@ def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(ser
         True,
         [],
     )
-    assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ("native", "auto")}
+    assert quantized["sides"][1]["config_difference"] == {"gemm.backend": ["native", "auto"]}
     assert quantized["sides"][1]["gemm"]["fallback"] == "the Triton GEMM needs a GPU"

@@ -21,7 +21,7 @@ from servetune.tuner.cli.hydra_app.credentials import forgetting_secrets, withou
 from servetune.tuner.cli.hydra_app.multirun import run_sweep
 from servetune.tuner.cli.hydra_app.task import Task
 from servetune.tuner.cli.hydra_app.yml_files import read_yml_files
-from servetune.tuner.cli.overrides import quote_paths
+from servetune.tuner.cli.overrides import key_of, quote_paths
 
 
 def dispatch(command: str, arguments: list[str]) -> list[int]:
@@ -34,7 +34,7 @@ def dispatch(command: str, arguments: list[str]) -> list[int]:
     try:
         with explained(), forgetting_secrets():
             hydra = _create_hydra(args)
-            sweeping = args.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN
+            sweeping = args.multirun or _asks_for_a_sweep(hydra, args, name, overrides)
             if sweeping or args.cfg or args.info:
                 overrides = without_credentials(hydra, name, overrides)
             if _show(hydra, parser, args, name, overrides):
@@ -56,6 +56,13 @@ def _create_hydra(args: argparse.Namespace) -> Hydra:
             raise BadInput(f"--config-dir: {folder} is not a folder. Name the folder that holds the config.")
         search_path.prepend("command-line", f"file://{absolute(Path(folder))}", SearchPathQuery("schema"))
     return Hydra.create_main_hydra2("servetune", search_path)
+
+
+def _asks_for_a_sweep(hydra: Hydra, args: argparse.Namespace, name: str, overrides: list[str]) -> bool:
+    """Composing takes a third of a second, so it is left out where nothing can have set hydra.mode."""
+    names_a_file = args.config_name or args.config_dir or args.config_path
+    may_set_it = names_a_file or any(key_of(each).startswith(("experiment", "hydra")) for each in overrides)
+    return bool(may_set_it) and hydra.get_mode(name, overrides) == RunMode.MULTIRUN
 
 
 def _show(
