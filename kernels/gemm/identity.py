@@ -13,9 +13,9 @@ _LAUNCHERS = {
     "grouped_kernel": ("servetune.kernels.gemm.grouped", "grouped_triton"),
 }
 KERNEL_NAMES = tuple(_LAUNCHERS)
-# Format 1 named both kernels by the bytes of their files. Until its code changes, a kernel keeps that name,
-# and with it all that users have stored.
-_FORMAT_1_NAMES = {"a4eaa7081c5e": "150d0c720f60", "89af993355fd": "150d0c720f60"}
+# Format 1 named both kernels by the bytes of their files. A kernel keeps that name, and with it all that
+# users have stored, until a change of its code can change a tile's time.
+_FORMAT_1_NAMES = {"70471a5879b5": "150d0c720f60", "667b4e43f5b9": "150d0c720f60"}
 
 
 def kernel_of(shape: Shape) -> str:

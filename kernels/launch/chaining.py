@@ -14,6 +14,7 @@ import triton.language as tl
 from servetune.kernels.launch.gpu import Gpu
 
 _SHARED_COUNTERS = 1 << 14
+_MOST_STREAMS = 80  # torch hands out 32 of each priority, in turn
 
 
 @cache
@@ -38,14 +39,17 @@ def await_earlier_kernels(CHAINED: tl.constexpr) -> None:
 
 
 def arrival_counters(count: int, device: torch.device) -> torch.Tensor:
-    """Zeros that a kernel must leave at zero. They are shared, so its users run on one stream at a time."""
-    shared = _shared_counters(device)
+    """Zeros that a kernel must leave at zero. Launches share them only with others on the same stream."""
+    rows, by_stream = _shared_counters(device)
+    stream = torch._C._cuda_getCurrentRawStream(rows[0].device.index) if device.type == "cuda" else 0
+    shared = by_stream.setdefault(stream, rows[len(by_stream) % len(rows)])
     return shared if count <= len(shared) else shared.new_zeros(count)
 
 
 @cache
-def _shared_counters(device: torch.device) -> torch.Tensor:
-    return torch.zeros(_SHARED_COUNTERS, dtype=torch.int32, device=device)
+def _shared_counters(device: torch.device) -> tuple[tuple[torch.Tensor, ...], dict[int, torch.Tensor]]:
+    """All are made at once, since a stream may first be seen while a graph is captured."""
+    return torch.zeros(_MOST_STREAMS, _SHARED_COUNTERS, dtype=torch.int32, device=device).unbind(), {}
 
 
 @triton.jit
