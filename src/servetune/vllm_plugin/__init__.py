@@ -1,0 +1,39 @@
+"""servetune inside vLLM. docs/kernel.md and docs/engine-tuning.md are the manual.
+
+vLLM calls `register` in each of its processes. That does nothing unless one of these variables is set.
+"""
+
+import os
+
+GEMM_VARIABLE = "SERVETUNE_VLLM_GEMM"
+TILES_VARIABLE = "SERVETUNE_VLLM_TILES"
+# The tuner sets these two, and only for a process that it starts.
+SECRET_VARIABLE = "SERVETUNE_VLLM_LIVE_SECRET"
+QUESTIONS_VARIABLE = "SERVETUNE_VLLM_QUESTIONS"
+
+LIVE_PATH, SECRET_HEADER = "/v1/servetune/limits", "x-servetune-secret"
+# These start a line of vLLM's output.
+ANSWER_MARK, GEMM_MARK = "servetune answers: ", "servetune's MXFP8 GEMM is in use"
+
+
+def register() -> None:
+    if os.environ.pop(QUESTIONS_VARIABLE, None):  # the processes that it starts must not answer too
+        from servetune.vllm_plugin.arguments import answer_questions
+
+        answer_questions()
+    if secret := os.environ.get(SECRET_VARIABLE):
+        from servetune.vllm_plugin import limits, route
+
+        limits.install()
+        route.install(secret)
+    if is_on(os.environ.get(GEMM_VARIABLE)):
+        from servetune.vllm_plugin import gemm
+
+        gemm.install(os.environ.get(TILES_VARIABLE) or "shipped")
+
+
+def is_on(value: object) -> bool:
+    word = "" if value is None else str(value).strip().lower()
+    if word not in ("1", "true", "0", "false", ""):
+        raise ValueError(f"{GEMM_VARIABLE} is {value!r}. Set it to 1 or 0.")
+    return word in ("1", "true")

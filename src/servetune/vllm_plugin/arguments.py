@@ -1,0 +1,54 @@
+"""Tells the tuner which command lines vLLM would refuse, by vLLM's own code and with no engine."""
+
+import io
+import json
+import os
+import sys
+from contextlib import redirect_stderr
+from typing import Any, NoReturn
+
+from servetune.vllm_plugin import ANSWER_MARK
+
+
+def answer_questions() -> NoReturn:
+    """It lists the flags. Then each line of input is a list of arguments, and gets a refusal or null."""
+    try:
+        from vllm.entrypoints.common import cli_args
+    except ImportError:
+        from vllm.entrypoints.openai import cli_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    serve = cli_args.make_arg_parser(parser.add_subparsers(dest="subparser").add_parser("serve"))
+    _say([flag for action in serve._actions for flag in action.option_strings])
+    for line in sys.stdin:
+        _say(_refusal(parser, cli_args, json.loads(line)))
+    os._exit(0)
+
+
+def _refusal(parser: Any, cli_args: Any, arguments: list[str]) -> str | None:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    printed = io.StringIO()
+    try:
+        with redirect_stderr(printed):
+            parsed = parser.parse_args(["serve", *arguments])
+        parsed.model = parsed.model_tag or parsed.model
+        cli_args.validate_parsed_serve_args(parsed)
+        AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except SystemExit:
+        return printed.getvalue().partition("error: ")[2].strip() or "its parser gave up"
+    except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
+        problems = error.errors() if hasattr(error, "errors") else []  # pydantic's text quotes all its input
+        texts = (
+            " ".join([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")]) for each in problems
+        )
+        return "; ".join(texts) or str(error) or type(error).__name__
+    except Exception:  # it says nothing of the arguments, so a start has to tell
+        return None
+    return None
+
+
+def _say(answer: object) -> None:
+    os.write(1, f"\n{ANSWER_MARK}{json.dumps(answer)}\n".encode())
