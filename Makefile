@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: tune test test-services test-gpu lint tiles
+.PHONY: tune test test-services test-gpu test-vllm lint tiles
 
 tune: .venv/installed
 	$(BIN)/servetune tune $(ARGS)
@@ -16,6 +16,9 @@ test-services: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -n 4 --gpu $(ARGS)
+
+test-vllm: .venv/installed-dev .venv/vllm/installed
+	SERVETUNE_TEST_VLLM=$(CURDIR)/.venv/vllm/bin/vllm $(BIN)/pytest --vllm tests/vllm_plugin $(ARGS)
 
 tiles: .venv/installed
 	$(BIN)/python -m servetune.tuner.cli.ship_tiles Qwen/Qwen3-8B meta-llama/Llama-3.1-8B-Instruct HuggingFaceTB/SmolLM2-135M-Instruct
@@ -39,3 +42,13 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	touch .venv/installed $@
+
+# vLLM has a torch of its own. Those of its requirements that serve only a GPU or other media are left out.
+NOT_ON_A_CPU := torchaudio|torchcodec|PyNvVideoCodec|flashinfer|tilelang|nvidia-|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming
+.venv/vllm/installed: | $(BIN)/pip
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/vllm
+	$(BIN)/uv pip install --python .venv/vllm --no-deps vllm==0.36.0
+	sed -n '/extra ==/d; s/^Requires-Dist: //p' .venv/vllm/lib/*/site-packages/vllm-*.dist-info/METADATA \
+	  | grep -viE '^($(NOT_ON_A_CPU))' | $(BIN)/uv pip install --python .venv/vllm -r -
+	touch $@

@@ -1,5 +1,5 @@
 # Every key, with its default. docs/configuration.md explains them, and what each `auto` becomes.
-format: 1
+format: 2
 home: servetune-home
 out: null
 device: auto
@@ -33,9 +33,13 @@ backend:
   version: null
   command: null
   flags: null
+  args: {}
+  env: {}
+  base: auto
   start_timeout_s: 1800
   timeout_s: 300
   blocks: 8
+  client_processes: null
 
 parallel:
   tp: auto
@@ -119,6 +123,10 @@ gates:
 
 search:
   objective: auto
+  space: {}
+  only_space: false
+  where: auto
+  live: auto
   sampler: tpe
   trials: auto
   max_graphs: 8

@@ -16,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
     parser.addoption("--services", action="store_true", help="add the tests that need with_services.sh")
+    parser.addoption("--vllm", action="store_true", help="run the tests on a real vLLM, and only those")
     parser.addoption("--thorough", action="store_true", help="add the slow tests and cases, as --gpu does")
 
 
@@ -35,6 +36,8 @@ def _is_thorough(item):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if bool(item.get_closest_marker("vllm")) != config.getoption("--vllm"):
+            return False
         if item.get_closest_marker("services") and not config.getoption("--services"):
             return False
         if _is_thorough(item) and not (config.getoption("--thorough") or config.getoption("--gpu")):

@@ -6,3 +6,7 @@ model: null
 version: null
 command: null
 flags: null
+args: null
+env: null
+base: auto
+client_processes: null

@@ -1,2 +1,2 @@
-# SGLang: the server at backend.url, or else one that is started for each trial.
+# SGLang: the server at backend.url, or else one that servetune starts.
 name: sglang

@@ -1,2 +1,2 @@
-# TensorRT-LLM: the server at backend.url, or else one that is started for each trial.
+# TensorRT-LLM: the server at backend.url, or else one that servetune starts.
 name: trtllm

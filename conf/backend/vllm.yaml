@@ -1,2 +1,2 @@
-# vLLM: the server at backend.url, or else one that is started for each trial.
+# vLLM: the server at backend.url, or else one that servetune starts.
 name: vllm

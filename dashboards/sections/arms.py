@@ -80,8 +80,14 @@ def arms_sheet(arms: Sequence[Arm]) -> list[list[Cell]]:
 
 
 def _settings(arm: Arm) -> dict[str, str]:
+    """Empty where the engine's own are not known."""
     config = arm.config
-    if not config or config.backend.url or "output_tok_s" not in arm.metrics:  # they are not known
+    if (
+        not config
+        or config.backend.url
+        or config.backend.base == "stock"
+        or "output_tok_s" not in arm.metrics
+    ):
         return {}
     draft, has_draft = config.draft, config.draft.name != "none"
     head = (draft.path or draft.name).rpartition("/")[2]

@@ -6,6 +6,7 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import GraphsConfig, ModelConfig, ParallelConfig
 from servetune.tuner.traffic.settings import WorkloadConfig
 from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.settings import as_shown
 
 _LONGEST_ACRONYM = 5  # as in NVFP4, and unlike bitsandbytes
 
@@ -47,11 +48,15 @@ def _facts(result: Result, config: Config) -> list[list[str]]:
 
 def _model(result: Result, config: Config) -> list[str]:
     model = config.model
+    stored = [] if result.stored_as == "none" else [f"checkpoint stored as {_format(result.stored_as)}"]
     if not result.knows_settings:  # the server may have quantised it on loading
-        stored = [] if result.stored_as == "none" else [f"checkpoint stored as {_format(result.stored_as)}"]
         return [model_name(model), *stored]
+    weights = "random weights" if model.random_weights else "real weights"
+    own_flags = " ".join([*config.backend.args, config.backend.flags or ""])
+    if "quantization" in own_flags or (config.backend.base == "stock" and model.quantization == "none"):
+        return [model_name(model), *stored, weights]
     precision = model.dtype if model.quantization == "none" else _format(model.quantization)
-    return [model_name(model), precision, "random weights" if model.random_weights else "real weights"]
+    return [model_name(model), precision, weights]
 
 
 def _format(name: str) -> str:
@@ -67,11 +72,16 @@ def _server(result: Result, config: Config) -> list[str]:
 
 
 def _serving(result: Result, config: Config) -> list[str]:
-    draft, drafting = config.draft, ["no draft"]
+    backend = config.backend
+    own = [f"{name}={as_shown(value)}" for name, value in (backend.args | backend.env).items()]
+    own += [backend.flags] if backend.flags else []
+    if backend.base == "stock":
+        return ["the engine's stock settings", *own]
+    draft, drafting = config.draft, [] if backend.sets_speculation else ["no draft"]
     if draft.name != "none":
         place = f" ({draft.kv} KV)" if result.ran_on_our_runtime else ""
         drafting = [f"draft {draft.path or draft.name}{place}", f"draft length {draft.length}"]
-    return [_arm(config), *drafting, f"{config.kv.dtype} KV cache"]
+    return [_arm(config), *drafting, f"{config.kv.dtype} KV cache", *own]
 
 
 def _arm(config: Config) -> str:

@@ -42,7 +42,7 @@ def runtime_section(result: ServingResult, title: str = "What ran") -> list[Sect
 
 
 def _what_ran(result: ServingResult) -> Iterator[str]:
-    if result.knows_settings:
+    if result.knows_settings and result.config.backend.base != "stock":
         yield f"Graphs: {graph_list(result.served_config.graphs)}."
     steps, gemm, kv, metrics = result.steps, result.gemm, result.kv, result.metrics
     if steps:

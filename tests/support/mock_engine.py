@@ -7,6 +7,7 @@ Run as a program, it takes an exported config, as the engines do. `--behave` set
 import argparse
 import asyncio
 import json
+import math
 import os
 import random
 import subprocess
@@ -23,6 +24,12 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from mock_quirks import with_quirk
+from mock_scheduler import MockScheduler
+
+# Some of each engine's, and one that servetune has never heard of.
+FLAGS = """tensor-parallel-size gpu-memory-utilization max-num-seqs max-num-batched-tokens
+long-prefill-token-threshold model-path mem-fraction-static max-running-requests max_beam_width max_seq_len
+max_batch_size gear hf-token"""
 
 
 @dataclass
@@ -46,6 +53,9 @@ class Behaviour:
     quirk: str | None = None  # of mock_quirks.py
     most_at_once: int | None = None  # it turns further requests away, with this status
     busy_status: int = 429
+    # By "flag=value" or "VARIABLE=value": a factor on step_s, or what the start fails with.
+    effects: dict = field(default_factory=dict)
+    release: str | None = None  # of the vLLM whose scheduler it has, behind our plugin's route
 
 
 def accepted_by_round(prompt, max_tokens, drafts, accepts):
@@ -60,6 +70,7 @@ def accepted_by_round(prompt, max_tokens, drafts, accepts):
 class Engine:
     def __init__(self, behaviour):
         self.behaviour, self.bodies, self.counts = behaviour, [], Counter()
+        self.settings, self.scheduler = {}, None
         self.live, self.most_live, self.born = 0, 0, time.monotonic()
 
     def app(self):
@@ -85,7 +96,15 @@ class Engine:
         app.router.add_get("/v1/models", answering({"data": [{"id": self.behaviour.model}]}))
         app.router.add_get("/prometheus/metrics" if engine == "trtllm" else "/metrics", self.metrics)
         app.router.add_post("/v1/completions", self.complete)
+        if self.behaviour.release and os.environ.get("SERVETUNE_VLLM_LIVE_SECRET"):
+            self.scheduler = MockScheduler(self.settings, self.behaviour.release, lambda: self.live)
+            app.router.add_post("/v1/servetune/limits", self.scheduler.set_limits)
         return app
+
+    def effects(self):
+        settings = self.settings | (self.scheduler.flags() if self.scheduler else {}) | dict(os.environ)
+        held = {f"{name}={value}" for name, value in settings.items()}
+        return [effect for cause, effect in self.behaviour.effects.items() if held.issuperset(cause.split())]
 
     async def metrics(self, _):
         counts, positions = self.counts, range(self.behaviour.drafts)
@@ -165,7 +184,9 @@ class Engine:
 
     async def _events(self, body, fault):
         behaviour, limit = self.behaviour, body["max_tokens"]
-        await asyncio.sleep(behaviour.step_s)
+        await asyncio.sleep(
+            behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
+        )
         size = next((size for size in behaviour.graph_sizes if size >= self.live), None)
         accepts = 0.1 if size and size <= behaviour.collapses_up_to else behaviour.accepts
         rounds, sent = accepted_by_round(body["prompt"], limit, behaviour.drafts, accepts), 0
@@ -191,7 +212,7 @@ class Engine:
             self.counts.update({"rounds": step > 0, "tokens": len(ids), "requests": step == 0})
             self.counts.update(("accepted", position) for position in range(accepted))
             yield f"data: {json.dumps({'choices': [choice]})}"
-            await asyncio.sleep(behaviour.step_s)
+            await asyncio.sleep(0 if behaviour.effects else behaviour.step_s)
         if fault != "uncounted":
             closing = {"choices": [], "usage": {"completion_tokens": sent}, **self._own(rounds)}
             yield f"data:{json.dumps(closing)}"
@@ -234,10 +255,13 @@ def running(**behaviour):
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("model", nargs="?")
+    sys.argv = [word.removesuffix("=all") for word in sys.argv]
     for flag in ("--config", "--host", "--port", "--behave", "--api-key"):
         parser.add_argument(flag)
+    for flag in FLAGS.split():
+        parser.add_argument(f"--{flag}")
     given, others = parser.parse_known_args()
     assert not others or os.environ.get("MOCK_RECEIVED"), others
     if others:  # the engines log their arguments
@@ -261,9 +285,14 @@ def main():
         child = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"])
         with Path(behaviour.pid_file).open("a") as file:
             file.write(f"{os.getpid()} {child.pid}\n")
+    engine = Engine(behaviour)
+    named = {flag: getattr(given, flag.replace("-", "_")) for flag in FLAGS.split()}
+    engine.settings = config | {flag: value for flag, value in named.items() if value is not None}
+    for failure in (effect for effect in engine.effects() if isinstance(effect, str)):
+        sys.exit(f"(Worker pid=7) ERROR {failure}\nRuntimeError: Failed. See root cause above.")
     time.sleep(behaviour.start_s)
     address = {"host": given.host or config["host"], "port": int(given.port or config["port"])}
-    web.run_app(Engine(behaviour).app(), **address, shutdown_timeout=0.1)
+    web.run_app(engine.app(), **address, shutdown_timeout=0.1)
 
 
 if __name__ == "__main__":

@@ -18,3 +18,17 @@ def gain_with_interval(log_ratio: float, influences: np.ndarray) -> Gain:
     """`influences` holds each independent unit's effect on the log ratio."""
     margin = stats.t.ppf(0.975, len(influences) - 1) * stats.sem(influences)
     return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))
+
+
+def gain_over_starts(baseline: Sequence[float], challenger: Sequence[float], starts: int) -> Gain:
+    """Repeats inside a start share its luck, so the start is the unit of this t interval.
+
+    So few starts may agree by chance. Their variance therefore counts as at least what the repeats show.
+    """
+    logs = np.log([baseline, challenger]).reshape(2, starts, -1)
+    means, repeats = logs.mean(axis=2), logs.shape[2]
+    within = logs.var(axis=2, ddof=1).mean() / repeats if repeats > 1 else 0
+    variance = max(means.var(axis=1, ddof=1).mean(), within)
+    log_ratio = means[1].mean() - means[0].mean()
+    margin = stats.t.ppf(0.975, 2 * (starts - 1)) * np.sqrt(2 * variance / starts)
+    return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))

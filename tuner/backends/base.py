@@ -29,6 +29,7 @@ class BackendRequest:
 class Backend(ABC):
     capabilities: Capabilities
     environment: Environment
+    starts = 0  # of servers, so far
 
     @abstractmethod
     def load(self, config: Config) -> Loaded:
@@ -62,6 +63,16 @@ class Backend(ABC):
         """Why a change from one config to the other cannot be tried here."""
         fixed = [key for key in config_difference(first, other) if not self.capabilities.can_vary(key)]
         return f"backend={self.environment.backend} cannot vary {fixed[0]}" if fixed else None
+
+    def check_flags(self, config: Config, section: str) -> None:  # noqa: B027
+        """Raises BadInput for a name in backend.args that its engine lacks. `section` is its place."""
+
+    def refusal(self, config: Config) -> str | None:
+        """Why its engine would not start with this config, if that can be known beforehand."""
+        return None
+
+    def stop_server(self) -> None:  # noqa: B027
+        """Ends the one that it has kept from its last trial."""
 
     def size_costs(self, trial: Trial, progress: Progress) -> dict[int, SizeCost] | Failure:
         """Of each of the trial's graph sizes. A backend that declares `times_graphs` overrides this."""

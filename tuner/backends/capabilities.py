@@ -22,11 +22,11 @@ OUR_RUNTIME = Capabilities(
         "model",
         "version",
         "command",
-        "flags",
+        *("flags", "args", "env", "client_processes"),
     ),
 )
 
-# It is started anew for each trial, from the export of that trial's config.
+# It is started from the export of a trial's config. Which limits change live, only a started one can tell.
 STARTED_SERVER = Capabilities(
     varies=tuple(
         f"{section}.*"
@@ -34,6 +34,7 @@ STARTED_SERVER = Capabilities(
     ),
     counts_drafts=True,
     compiles_while_serving=True,
+    starts_servers=True,
     shortlisted_on="builtin",
     unused_keys=_unused("it describes a server at backend.url", "metrics_url", "model"),
     auto_values={"search.confirm_repeats": 4},  # fewer than on a GPU of ours, since each takes a start
@@ -46,6 +47,8 @@ RUNNING_SERVER = Capabilities(
     counts_drafts=True,
     compiles_while_serving=True,
     needs_url=True,
-    unused_keys=_unused("the server at backend.url is running already", "version", "command", "flags"),
+    unused_keys=_unused(
+        "the server at backend.url is running already", "version", "command", "flags", "args", "env"
+    ),
     auto_values={"search.confirm_repeats": 4, "search.objective": "pareto"},
 )

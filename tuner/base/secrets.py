@@ -59,6 +59,11 @@ def concealed(text: str, variables: MutableMapping[str, str]) -> str:
     return text if shown == words else shlex.join(shown)
 
 
+def concealed_value(name: str, value: str, variables: MutableMapping[str, str]) -> str:
+    """Of one flag or variable."""
+    return _concealed_word(value, name, is_secret_name(name), variables)
+
+
 def _concealed_word(word: str, flag: str, is_secret: bool, variables: MutableMapping[str, str]) -> str:
     if not is_secret and (named := _NAMED_VALUE.fullmatch(word)):
         name, value = named.groups()

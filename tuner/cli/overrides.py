@@ -3,6 +3,7 @@
 from servetune.tuner.base.secrets import WORDS_KEYS
 from servetune.tuner.base.text import quoted
 from servetune.tuner.base.urls import URL_KEYS
+from servetune.tuner.config.tree import OPEN_SECTIONS
 
 _TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
@@ -21,6 +22,8 @@ def key_of(override: str) -> str:
 def quote_paths(override: str, sweeping: bool) -> str:
     """In a sweep, commas part the values, unless the user has quoted them."""
     head, _, value = override.partition("=")
+    if key_of(override).startswith(OPEN_SECTIONS) and not head.startswith("~"):  # whether it is there or not
+        return f"++{override.lstrip('+')}"
     if key_of(override) not in _TEXT_KEYS or value[:1] in ("", "'", '"'):
         return override
     paths = value.split(",") if sweeping and key_of(override) not in (*URL_KEYS, *WORDS_KEYS) else [value]

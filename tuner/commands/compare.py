@@ -13,10 +13,12 @@ from servetune.tuner.backends.base import Backend
 from servetune.tuner.backends.table import BACKENDS
 from servetune.tuner.base.console import progress_bar
 from servetune.tuner.base.files import write
+from servetune.tuner.base.secrets import is_secret_name
 from servetune.tuner.base.text import as_typed, suggestion
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
+from servetune.tuner.config.tree import ENGINE_SECTIONS
 from servetune.tuner.config.validation import EXPECTED
 from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs.given_tiles import TileSource
@@ -47,7 +49,7 @@ class _Side:
 
 def run(invocation: Invocation) -> None:
     variants = _variants(invocation)
-    tile_sources = [TileSource(variant.provisional.gemm) for _, variant in variants]
+    tile_sources = [TileSource(variant.provisional) for _, variant in variants]
     if len({BACKENDS[variant.provisional.backend.name].open for _, variant in variants}) > 1:
         raise BadInput(
             "compare.values: the built-in runtime and a server cannot take turns on one GPU. "
@@ -114,11 +116,13 @@ def _variants(invocation: Invocation) -> list[tuple[str, GivenConfig]]:
             "`compare` needs a variable and two or more values. "
             "For example: compare.key=gemm.backend compare.values=[native,auto]"
         )
-    if key not in _VARIABLES:
+    if key not in _VARIABLES and not key.startswith(ENGINE_SECTIONS):
         raise BadInput(
             f"compare.key: {key!r} cannot be compared.{suggestion(key, _VARIABLES)} "
             f"Name one of the groups {', '.join(_GROUPS)}, or a key under {', '.join(_SECTIONS)}."
         )
+    if key.startswith(ENGINE_SECTIONS) and is_secret_name(key.rpartition(".")[2]):
+        raise BadInput(f"compare.key: {key} is a secret, whose values the results would show. Name another.")
     if key in _GROUPS and not all(isinstance(value, str) for value in values):
         raise BadInput(f"compare.values: {key} is a group. List its options by name.")
     if config.gates.reference or config.gates.record:

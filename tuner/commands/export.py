@@ -12,7 +12,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.stored_config import StoredConfig
 from servetune.tuner.backends.builtin import expand_head
 from servetune.tuner.base.console import results, say
-from servetune.tuner.base.files import write, write_json
+from servetune.tuner.base.files import read_text, write, write_json
 from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.combinations import check_ranks
 from servetune.tuner.config.schema import UNMEASURED, Config
@@ -30,8 +30,10 @@ from servetune.tuner.exports.heads import servable_head
 from servetune.tuner.exports.source import Source, exportable
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.invocation import Invocation
+from servetune.vllm_plugin import TILES_VARIABLE
 
 PROVENANCE_FORMAT = 1
+_TILES_FILE = "tiles.json"  # launch.sh starts the server in its own folder
 # What may differ where the config is deployed.
 _CHANGEABLE = (
     *("model.path", "draft.path", "parallel.tp", "parallel.ep", "parallel.attention_dp"),
@@ -52,6 +54,14 @@ def run(invocation: Invocation) -> None:
     config, changes = _deployed(source, own, invocation.typed_keys)
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
+    tiles = (
+        source.tile_table if config.backend.uses_our_gemm and exporter.name == config.backend.name else None
+    )
+    if tiles:
+        table, config = (
+            read_text(tiles, "gemm.tiles"),
+            config.changed({f"backend.env.{TILES_VARIABLE}": _TILES_FILE}),
+        )
     try:
         export = export_for(exporter, _deployment(source, config, out / "head"), version)
     except BadInput:
@@ -71,6 +81,8 @@ def run(invocation: Invocation) -> None:
         for program in export.programs
         if program.settings
     ]
+    if tiles:
+        files.append(write(out / _TILES_FILE, table))
     script = write(out / "launch.sh", launch_script(exporter, export, remarks))
     script.chmod(0o755)
     provenance = {

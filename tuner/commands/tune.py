@@ -1,12 +1,17 @@
 """`servetune tune`: a study, and the config that wins it."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
-from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.interrupts import is_interrupt, uninterrupted
+from servetune.tuner.config.schema import Config
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.judge import open_judged_job
 from servetune.tuner.jobs.start import JobPlan
+from servetune.tuner.search.engine.knobs import engine_knobs
+from servetune.tuner.search.engine.setup import check_flags, for_tuning, runs_on_an_engine
+from servetune.tuner.search.engine.tuning import EngineTuning
+from servetune.tuner.search.serving.given_space import with_given_space
 from servetune.tuner.search.serving.knobs import KNOBS
 from servetune.tuner.search.serving.tuning import Tuning
 from servetune.tuner.search.serving.write_up import WriteUp
@@ -15,15 +20,23 @@ from servetune.tuner.trials.results.tuning import TuneResult
 
 
 def run(invocation: Invocation) -> None:
-    given = invocation.given
-    if not (given.capabilities.serves_the_config or given.provisional.search.concurrencies):
-        raise BadInput(
-            "backend.url: a running server keeps its settings, so `tune` can only trace its front over "
-            "numbers of clients. Use search.objective=pareto and a closed loop, or let servetune start it."
-        )
-    plan = JobPlan("search", knobs=[knob.name for knob in KNOBS], shares_work=True)
-    with open_judged_job(invocation, plan) as (job, judge), ExitStack() as engine:
-        tuning = Tuning(job, judge)
+    given = for_tuning(invocation.given, invocation.typed_keys)
+    on_an_engine = runs_on_an_engine(given)
+    early = given.provisional
+    built_in = engine_knobs(early) if on_an_engine else KNOBS
+    names = [knob.name for knob in with_given_space(built_in, early, lambda *_: early)]
+    plan = JobPlan("search", knobs=names, shares_work=True)
+    check = check_flags if on_an_engine else lambda *_: None
+    with (
+        open_judged_job(replace(invocation, given=given), plan, check) as (job, judge),
+        ExitStack() as engine,
+    ):
+
+        def settled(key: str, value: object) -> Config:
+            return given.changed({key: value}).settled(job.config.device, job.loaded.stored_as)
+
+        knobs = with_given_space(built_in, job.config, settled)
+        tuning = (EngineTuning if on_an_engine else Tuning)(job, judge, knobs)
         write_up = WriteUp(job, judge, tuning)
         try:
             verdict, final = tuning.search_and_decide(engine)

@@ -15,6 +15,7 @@ from servetune.tuner.config.combinations import check_combinations
 from servetune.tuner.config.graph_lists import NAMED_LISTS, default_sizes
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE, MAX_BATCH
+from servetune.tuner.config.space import FIRST_TRIED, leaves_of
 from servetune.tuner.config.tree import Tree
 from servetune.tuner.config.validation import check_choice, validate
 from servetune.tuner.traffic.fitting import fitted_to_file
@@ -107,11 +108,12 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
 
     quantization, goodput = tree.get("model.quantization"), tree.get("goodput")
     is_default_model = tree.get("model.path") == BUNDLED_HEADS_TARGET
-    has_bundled_head = is_default_model and not random_weights and capabilities.serves_the_config
+    takes_our_settings = capabilities.serves_the_config and tree.get("backend.base") != "stock"
+    has_bundled_head = is_default_model and not random_weights and takes_our_settings
     if quantization not in ("auto", None):  # only `auto` may become a format that our runtime lacks
         check_choice("model.quantization", quantization, get_args(Quantization), takes_auto=True)
     quantized = "nvfp4" if stored_as == "nvfp4" else "mxfp8"
-    automatic = _BY_DEVICE[device] | {
+    automatic: dict[str, Any] = _BY_DEVICE[device] | {
         "device": device,
         "draft.name": "eagle3" if tree.get("draft.path") else "gqa" if has_bundled_head else "none",
         "kv.dtype": tree.get("model.dtype"),
@@ -123,6 +125,9 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
         if isinstance(goodput, dict) and any(goodput.values())
         else "throughput",
         "search.paddings": [True, False],
+        "search.where": "shortlist" if tree.get("format") == 1 and capabilities.shortlisted_on else "engine",
+        "search.live": True,
+        "backend.base": "export",  # `tune` may have chosen otherwise
         "workload.replay": False,
         "workload.warm_up": 2,
         **{f"context.{name}": tree.get(f"parallel.{name}") for name in ("tp", "ep", "attention_dp")},
@@ -132,6 +137,10 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
     }
     if device == "cuda":
         automatic |= _ON_CUDA_BY_WORKLOAD.get(str(tree.get("workload.name")), {})
+    if isinstance(space := tree.get("search.space"), dict):  # room for each choice, one change at a time
+        automatic["search.trials"] += sum(
+            FIRST_TRIED if leaf.is_a_range else len(leaf.values) for leaf in leaves_of(space)
+        )
     for key, value in automatic.items():
         tree.fill(key, value)
     return {*automatic, "workload.name", "parallel.tp", "backend.name"}

@@ -18,7 +18,8 @@ class Capabilities:
     runs_our_runtime: bool = False  # with its tiles, benchmarks, training, faults and Ray workers
     compiles_while_serving: bool = False  # when a batch of some size first comes, even on a CPU
     needs_url: bool = False
-    shortlisted_on: str | None = None  # the backend that `tune` searches on, before this one confirms
+    starts_servers: bool = False
+    shortlisted_on: str | None = None  # the backend that `tune` can search on, before this one confirms
     unused_keys: Mapping[str, str] = field(default_factory=dict)  # each with the reason that it has no effect
     auto_values: Mapping[str, Any] = field(default_factory=dict)  # where they differ from the usual ones
 

@@ -12,7 +12,7 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
     gates = config.gates
     # A backend with settings of its own has whichever head it was started with.
     may_have_its_own = capabilities.counts_drafts and not capabilities.serves_the_config
-    has_draft = config.draft.name != "none" or may_have_its_own
+    has_draft = config.draft.name != "none" or may_have_its_own or config.backend.sets_speculation
     _check_backend(config, capabilities)
     check_ranks(config)
     if (config.workload.name == "file") != (config.workload.path is not None):
@@ -63,6 +63,10 @@ def _check_backend(config: Config, capabilities: Capabilities) -> None:
     for key, reason in capabilities.unused_keys.items():
         if config.value_of(key):
             raise BadInput(f"{key} has no effect: {reason}. Change either.")
+    if config.backend.base == "stock" and not capabilities.starts_servers:
+        raise BadInput(
+            "backend.base=stock needs a server that servetune starts. Use auto, or name an engine."
+        )
     is_supported = {
         "gates.min_choice_accuracy": capabilities.gives_logits,
         "gates.min_logit_agreement": capabilities.gives_logits,

@@ -4,6 +4,7 @@ conf/base.yaml gives every key its default. That of a new key must behave as ear
 their results and studies are read as having it.
 """
 
+import copy
 from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -38,7 +39,7 @@ from servetune.tuner.config.sections.serving import (
     ModelConfig,
     ParallelConfig,
 )
-from servetune.tuner.config.tree import Tree
+from servetune.tuner.config.tree import ENGINE_SECTIONS, Tree
 from servetune.tuner.traffic.settings import WorkloadConfig
 
 # The sections of other commands, and of where things run and go.
@@ -46,6 +47,7 @@ UNMEASURED = (
     *("tracking", "cluster", "compare", "diagnose", "train"),
     *("kv_size", "ui", "bench", "export", "report"),
 )
+_AS_IN_FORMAT_1 = {"backend.base": "export", "search.where": "shortlist"}
 
 
 class RolePlacement(NamedTuple):
@@ -57,7 +59,7 @@ class RolePlacement(NamedTuple):
 
 
 class Config(Frozen):
-    format: Literal[1] = Field(description="1; a higher format needs a newer servetune")
+    format: Literal[1, 2] = Field(description="1 or 2; a higher format needs a newer servetune")
     home: AbsolutePath = Field(description="the path of a folder")
     out: AbsolutePath = Field(description="the path of a folder, or null")
     device: Literal["cpu", "cuda"]
@@ -118,17 +120,22 @@ class Config(Frozen):
         return self.model_dump(mode="json", exclude=set(UNMEASURED))
 
     def value_of(self, key: str) -> Any:
+        """None for a flag or variable of the engine that is not set."""
+        if key.startswith(ENGINE_SECTIONS):
+            return Tree({"backend": dict(self.backend)}).get(key)
         return attrgetter(key)(self)
 
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """This one's value and the other's, for each key of a trial on which they disagree."""
         ours, theirs = flatten(self.of_a_trial()), flatten(other.of_a_trial())
-        return {key: (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
+        pairs = {key: (ours.get(key), theirs.get(key)) for key in ours | theirs}
+        return {key: (our, their) for key, (our, their) in pairs.items() if our != their}
 
     def filling_in(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """A stored config, with this one's values for the keys that are newer than it."""
-        filled = self.plain() | dict(stored)
-        for name, section in self.plain().items():
+        defaults = self.changed(_AS_IN_FORMAT_1).plain()
+        filled = defaults | dict(stored)
+        for name, section in defaults.items():
             if isinstance(section, dict) and isinstance(filled[name], dict):
                 filled[name] = section | filled[name]
         return filled
@@ -137,5 +144,5 @@ class Config(Frozen):
         """A copy with other values for keys such as "draft.length"."""
         tree = Tree(self.plain())
         for key, value in changes.items():
-            tree.set(key, value)
+            tree.set(key, copy.deepcopy(value))
         return Config.model_validate(tree.values)

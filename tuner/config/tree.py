@@ -3,19 +3,29 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Sections whose keys the user chooses.
+ENGINE_SECTIONS = ("backend.args.", "backend.env.")
+OPEN_SECTIONS = (*ENGINE_SECTIONS, "search.space.")
+
 
 @dataclass(frozen=True)
 class Tree:
     values: Any
 
     def get(self, key: str) -> Any:
-        section, _, name = key.rpartition(".")
-        holder = self.values.get(section) if section else self.values
-        return holder.get(name) if isinstance(holder, dict) else None
+        found = self.values
+        for name in key.split("."):
+            found = found.get(name) if isinstance(found, dict) else None
+        return found
 
     def set(self, key: str, value: Any) -> None:
-        section, _, name = key.rpartition(".")
-        (self.values[section] if section else self.values)[name] = value
+        *sections, name = key.split(".")
+        holder = self.values
+        for section in sections:
+            if not isinstance(holder.get(section), dict):
+                holder[section] = {}
+            holder = holder[section]
+        holder[name] = value
 
     def is_auto(self, key: str) -> bool:
         return bool(self.get(key) == "auto")

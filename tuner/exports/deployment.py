@@ -1,6 +1,6 @@
 """What an exporter takes and gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -90,13 +90,13 @@ class Deployment:
             yield "model.quantization=nvfp4: the engine serves this one as it is. Name an NVFP4 checkpoint."
         if config.model.layers:
             yield f"model.layers={config.model.layers}: the engine serves all layers."
-        if config.model.quantization != "none":
+        if config.model.quantization != "none" and not config.backend.uses_our_gemm:
             yield (
                 "Tiles serve only servetune's GEMM kernel. The engine runs its own, so no gain from tiles "
                 "carries over, and its kernel decides whether activations are rounded (gemm.activations). "
-                "servetune.ops offers the tuned kernel to PyTorch code."
+                "servetune.ops offers the tuned kernel to PyTorch code, and SERVETUNE_VLLM_GEMM=1 to vLLM."
             )
-        elif self.stored_as != "none":
+        elif config.model.quantization == "none" and self.stored_as != "none":
             yield "model.quantization=none: the engine serves this quantised checkpoint without widening it."
         if not self.dtype:
             yield "model.dtype: float32 was the CPU's, so the type is left to the engine."
@@ -118,6 +118,7 @@ class Program:
     arguments: tuple[str, ...]
     gpus: int = 0
     environment: dict[str, str] = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)  # those among its arguments that backend.args gave
     secrets: tuple[str, ...] = ()  # the variables that whoever starts it must set
 
 
@@ -137,6 +138,10 @@ class Exporter:
     export: Callable[[Deployment, Version], Export]
     random_weights: tuple[str, ...]  # the flags that make it skip the checkpoint; () if it has none
     variable_prefixes: tuple[str, ...] = ()  # of the environment variables that it reads
+    # What it needs to serve the model at all, each with the value that adds nothing to its own defaults.
+    stock_settings: Mapping[str, Any] = field(default_factory=dict)
+    switch_off: Callable[[str], list[str]] = lambda _: []  # the words for a flag that is false
+    takes_json_flags: bool = True  # or else a mapping goes in its file
 
 
 def release(version: Version) -> tuple[int, ...]:

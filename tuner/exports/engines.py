@@ -13,6 +13,7 @@ from servetune.tuner.base.files import write
 from servetune.tuner.base.secrets import as_shell_word
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
+from servetune.tuner.exports.own_settings import with_own_settings
 from servetune.tuner.exports.sglang import SGLANG
 from servetune.tuner.exports.trtllm import TRTLLM
 from servetune.tuner.exports.vllm import VLLM
@@ -32,7 +33,10 @@ def checked_version(exporter: Exporter, named: str | None, key: str) -> Version:
 
 def export_for(exporter: Exporter, deployment: Deployment, version: Version) -> Export:
     export = exporter.export(deployment, version)
-    caveats = [*deployment.caveats(), *export.caveats]
+    export = with_own_settings(
+        Export(export.programs, [*deployment.caveats(), *export.caveats]), exporter, deployment.config
+    )
+    caveats = list(export.caveats)
     if release(version) > release(exporter.newest):
         caveats.append(
             f"These are the fields of {exporter.title} {exporter.newest}, the newest that is known."
@@ -62,9 +66,10 @@ def launch_script(exporter: Exporter, export: Export, remarks: Sequence[str]) ->
                 map(str, range(first_gpu, first_gpu + program.gpus))
             )
             first_gpu += program.gpus
-        variables = "".join(f"{name}={shlex.quote(value)} " for name, value in environment.items())
+        quote = as_shell_word if program.secrets else shlex.quote
+        variables = "".join(f"{name}={quote(value)} " for name, value in environment.items())
         words = [*program.start, *arguments_of(program, file_name(exporter, program))]
-        command = " ".join(map(as_shell_word if program.secrets else shlex.quote, words))
+        command = " ".join(map(quote, words))
         lines += [f': "${{{name}:?Set it to the secret that the server needs.}}"' for name in program.secrets]
         lines.append(f'{variables}exec {command} "$@"' if alone else f"{variables}{command} &")
     if not alone:

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import yaml
 
-from servetune.tuner.base.text import literal
-from servetune.tuner.config.given import GivenConfig
+from servetune.tuner.base.text import flatten, literal
+from servetune.tuner.config.given import OF_OUR_SCHEDULER, GivenConfig
 from servetune.tuner.config.schema import UNMEASURED, Config
 from servetune.tuner.config.tree import Tree
 
@@ -21,7 +21,7 @@ _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
     *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
     *("model.revision", "draft.revision"),
-    *("device", "backend.name", "search.paddings"),
+    *("device", "backend.name", "search.paddings", "search.where", "search.live"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )
 
@@ -36,10 +36,13 @@ def best_yaml(
 ) -> str:
     """Every value is written out, so that a later change of a default cannot change this config."""
     values = {key: value for key, value in config.plain().items() if key not in _NOT_SAVED}
-    values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
+    if tiles_file or not config.backend.uses_our_gemm:
+        values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
     values["gates"]["record"] = None
     values["search"] |= {"study": None, "storage": None}
-    for key in set(_SAVED_AS_GIVEN) - set(tuned_keys):
+    is_stock = config.backend.base == "stock"
+    unused = [key for key in flatten(values) if is_stock and key.startswith(OF_OUR_SCHEDULER)]
+    for key in {*_SAVED_AS_GIVEN, *unused} - set(tuned_keys):
         Tree(values).set(key, given.as_given(key))
     faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
     header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)

@@ -114,12 +114,15 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
 
 # Before 0.5.20, the lists of graph sizes are errors in a config file.
 SGLANG = Exporter(
-    "sglang",
-    "SGLang",
-    "sglang",
-    Version("0.5.20"),
-    Version("1.0.1"),
-    _export,
-    ("--load-format", "dummy"),
-    ("SGLANG_", "SGL_"),
+    *("sglang", "SGLang", "sglang", Version("0.5.20"), Version("1.0.1"), _export, ("--load-format", "dummy")),
+    variable_prefixes=("SGLANG_", "SGL_"),
+    stock_settings={
+        **dict.fromkeys(("model-path", "revision", "host", "port", "quantization", "enable-metrics")),
+        **dict.fromkeys(("attn-dp-size", "enable-dp-attention", "dp-size")),
+        **dict.fromkeys(f"speculative-draft-model-{name}" for name in ("path", "revision", "quantization")),
+        **dict.fromkeys(
+            f"speculative-{name}" for name in ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
+        ),
+        **{"dtype": "bfloat16", "kv-cache-dtype": "bfloat16", "tp-size": 1, "ep-size": 1},
+    },
 )

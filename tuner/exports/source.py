@@ -10,6 +10,7 @@ from servetune.tuner.stores.results import holds_a_sweep, read_result
 from servetune.tuner.trials.findings import Metrics
 from servetune.tuner.trials.results.serving import ComparedSide, CompareResult, ServingResult
 from servetune.tuner.trials.results.tuning import TuneResult
+from servetune.vllm_plugin import TILES_VARIABLE
 
 _CPU_WARNING = (
     "This config was measured on a CPU. Its graph sizes, draft length and limits do not carry over to a GPU. "
@@ -25,6 +26,7 @@ class Source:
     config: Config
     metrics: Metrics
     side: ComparedSide | None = None
+    tiles_file: str = "tiles.json"
 
     @property
     def warnings(self) -> list[str]:
@@ -39,6 +41,15 @@ class Source:
             "It was timed on random weights.": self.config.model.random_weights,
         }
         return [warning for warning, holds in found.items() if holds]
+
+    @property
+    def tile_table(self) -> Path | None:
+        """That which our GEMM had inside the engine: the study's own, or else the user's."""
+        tuned, given = self.folder / self.tiles_file, self.config.backend.env.get(TILES_VARIABLE)
+        if tuned.exists():
+            return tuned
+        table = given or self.config.gemm.tiles
+        return None if table in (None, "shipped") else Path(str(table))
 
     @property
     def summary(self) -> str:
@@ -78,7 +89,9 @@ def exportable(folder: Path, which: str, defaults: Config) -> Source:
     if reason := _never_exported(result.config) or (None if point else _unsound(result)):
         raise BadInput(f"export.from: {folder} {reason}.")
     if point and isinstance(result, TuneResult):  # only feasible trials reach the front
-        return Source(folder, result, result.config_of(point), point.metrics)
+        return Source(
+            folder, result, result.config_of(point), point.metrics, tiles_file=f"{which}-tiles.json"
+        )
     return Source(folder, result, result.served_config, result.metrics)
 
 

@@ -109,12 +109,14 @@ def _sparse_attention(verifies_in_graphs: bool, caveats: list[str]) -> dict[str,
 
 
 TRTLLM = Exporter(
-    "trtllm",
-    "TensorRT-LLM",
-    "tensorrt_llm",
-    Version("1.2.0"),
-    Version("1.4.0"),
-    _export,
-    (),
-    ("TRTLLM_", "TLLM_"),
+    *("trtllm", "TensorRT-LLM", "tensorrt_llm", Version("1.2.0"), Version("1.4.0"), _export, ()),
+    variable_prefixes=("TRTLLM_", "TLLM_"),
+    stock_settings={
+        **dict.fromkeys(("revision", "tokenizer_revision", "return_perf_metrics")),
+        **dict.fromkeys(("speculative_config", "sparse_attention_config")),
+        **{"tensor_parallel_size": 1, "moe_expert_parallel_size": 1, "enable_attention_dp": False},
+        # Its requests take no salt, so a repeat would find its prompts in the cache.
+        "kv_cache_config": {"enable_block_reuse": None, "dtype": "auto"},
+    },
+    takes_json_flags=False,
 )

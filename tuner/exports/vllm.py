@@ -17,6 +17,10 @@ from servetune.tuner.exports.deployment import (
 
 _PER_REQUEST_COUNTS = (0, 29, 0)
 _SIZES_IN_REQUESTS = (0, 34, 0)
+_ONLY_SWITCHED_ON = (
+    *("disable-log-stats", "aggregate-engine-logging", "headless", "grpc"),
+    "data-parallel-multi-port-external-lb",
+)
 _KV_ROLES = {"context": "kv_producer", "generation": "kv_consumer"}
 _GRAPH_MODES = {
     (True, True): "FULL_AND_PIECEWISE",
@@ -123,13 +127,21 @@ def _graphs(role: Role, width: int, version: Version, caveats: list[str]) -> dic
     return graphs | {"cudagraph_capture_sizes": sorted({size * width for size in role.graph_sizes} | whole)}
 
 
+def _switch_off(flag: str) -> list[str]:
+    name = flag.replace("_", "-")
+    return (
+        [] if name in _ONLY_SWITCHED_ON else [f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}"]
+    )
+
+
 VLLM = Exporter(
-    "vllm",
-    "vLLM",
-    "vllm",
-    Version("0.26.0"),
-    Version("0.35.0"),
-    _export,
-    ("--load-format", "dummy"),
-    ("VLLM_",),
+    *("vllm", "vLLM", "vllm", Version("0.26.0"), Version("0.36.0"), _export, ("--load-format", "dummy")),
+    variable_prefixes=("VLLM_", "SERVETUNE_VLLM_GEMM", "SERVETUNE_VLLM_TILES"),
+    stock_settings={
+        **dict.fromkeys(("model", "revision", "tokenizer-revision", "host", "port", "quantization")),
+        **dict.fromkeys(("data-parallel-size", "enable-expert-parallel")),
+        **dict.fromkeys(("speculative-config", "per-request-spec-decode-metrics")),
+        **{"dtype": "bfloat16", "kv-cache-dtype": "bfloat16", "tensor-parallel-size": 1},
+    },
+    switch_off=_switch_off,
 )

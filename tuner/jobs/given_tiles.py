@@ -13,7 +13,7 @@ from servetune.kernels.shapes.gemm import Activations, Shape
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.base.files import read_text
-from servetune.tuner.config.sections.serving import GemmConfig
+from servetune.tuner.config.schema import Config
 from servetune.tuner.trials.measurement import Environment
 
 
@@ -27,12 +27,15 @@ class GivenTiles:
 class TileSource:
     """A user's table is read at once, so that a bad one is refused before any work."""
 
-    def __init__(self, gemm: GemmConfig) -> None:
-        self._gemm = gemm
+    def __init__(self, config: Config) -> None:
+        self._gemm = gemm = config.gemm
+        self._is_for_the_engine = config.backend.uses_our_gemm
         self._table = read_tile_table(gemm.tiles) if isinstance(gemm.tiles, Path) else None
 
     def usable(self, weights: Collection[Shape], environment: Environment) -> GivenTiles:
         """`weights` holds the shapes that will run, at M=1."""
+        if self._is_for_the_engine:  # our plugin reads the file
+            return GivenTiles()
         table = _shipped_table(weights, environment) if self._gemm.tiles == "shipped" else self._table
         return usable_tiles(table, self._gemm.activations, environment) if table else GivenTiles()
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -36,7 +36,7 @@ from servetune.tuner.trials.failure import Failure, succeeded
 from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.base import RESULT_FORMAT, EnvironmentLabels, Result, ResultHeader, now
-from servetune.tuner.trials.trial import Loaded, Progress, Trial
+from servetune.tuner.trials.trial import Loaded, Progress, SharedServer, Trial
 
 _LONGEST_TAG = 5000
 _MEASUREMENT = TypeAdapter(Measurement)
@@ -138,7 +138,12 @@ class Job(Generic[AnyBackend]):
                 on.load_once(trial.loaded_config)
             except BadInput as refusal:  # the user's own config was loaded before the job began
                 return Failure(str(refusal))
-            return on.measure(trial, progress, give_up_after_s)
+            starts = on.starts
+            try:
+                return on.measure(trial, progress, give_up_after_s)
+            finally:
+                if self.study and on.starts > starts:
+                    self.study.count_a_start()
 
         child = self.tracked.child(name, stage)
         outcome = measure(backend) if backend else self.pool.on_one(measure)
@@ -201,21 +206,31 @@ class Job(Generic[AnyBackend]):
         )
 
     def measure_in_turns(
-        self, sides: Sequence[tuple[str, Trial]], repeats: int, stage: str
+        self, sides: Sequence[tuple[str, Trial]], repeats: int, stage: str, starts: int | None = None
     ) -> list[list[Measurement] | Failure]:
-        """Each side's runs. In a study, a side that fails drops out."""
+        """Each side's runs. In a study, a side that fails drops out.
+
+        With `starts`, each side's server is started that often, and the repeats are shared out among those.
+        """
+        per_turn = math.ceil(repeats / starts) if starts else 1
+        laps = starts or repeats
+        order = [
+            (lap * per_turn + n, index) for lap, index in turns(len(sides), laps) for n in range(per_turn)
+        ]
         runs: list[list[Measurement]] = [[] for _ in sides]
         failures: dict[int, Failure] = {}
         trials = tuple(trial for _, trial in sides)
         with progress_bar(" against ".join(name for name, _ in sides)) as progress:
 
             def report(fraction: float) -> None:
-                progress((sum(map(len, runs)) + fraction) / (repeats * len(sides)))
+                progress((sum(map(len, runs)) + fraction) / len(order))
 
-            for repeat, index in turns(len(sides), repeats):
+            for repeat, index in order:
                 if index in failures:
                     continue
                 (name, trial), step = sides[index], StudyStep(stage, trials, (repeat, index))
+                if starts:
+                    trial = replace(trial, server=SharedServer(trial.config, start=repeat // per_turn))
                 outcome = self.measure_once(step, f"{stage} {repeat}: {name}", trial, report)
                 if isinstance(outcome, Failure) and self.study:
                     self.warn("run_failed", f"{name} is left out, since its {stage} run {outcome}.")

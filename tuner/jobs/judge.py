@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +66,11 @@ class Judge:
         self.reference = reference
         self._controls: dict[str, tuple[Counts, ...]] = {}  # by the control's config
         self._measuring: set[str] = set()
+        self._baseline: tuple[object, tuple[Counts, ...]] | None = None
+
+    def test_against(self, baseline: Trial, run: Measurement) -> None:
+        """In place of controls, which would each take a start of a server."""
+        self._baseline = _speculation(baseline.config), counts_of(run)
 
     def control(self, trial: Trial, backend: Backend | None = None) -> tuple[Counts, ...]:
         """The same head and draft length on the plainest path: one process, no graphs, KV of its own."""
@@ -107,6 +112,10 @@ class Judge:
         gates = fixed_gates(trial.config.gates, derive(measurement))
         if self.reference:
             gates += gates_against(self.reference, trial.config.gates, measurement)
+        elif self._baseline and measurement.draft_length:
+            speculation, counts = self._baseline
+            if speculation == _speculation(trial.config):
+                gates += paired_gates(trial.config.gates, counts_of(measurement), counts)
         elif control and measurement.draft_length:
             gates += paired_gates(trial.config.gates, counts_of(measurement), self.control(trial, backend))
         return Judged(trial, measurement, gates)
@@ -148,8 +157,15 @@ class Judge:
         return fields, written
 
 
+def _speculation(config: Config) -> object:
+    return config.draft, {name: value for name, value in config.backend.args.items() if "specul" in name}
+
+
 @contextmanager
-def open_judged_job(invocation: Invocation, plan: JobPlan) -> Iterator[tuple[Job[Any], Judge]]:
+def open_judged_job(
+    invocation: Invocation, plan: JobPlan, check: Callable[[Backend, Config], None] = lambda *_: None
+) -> Iterator[tuple[Job[Any], Judge]]:
+    """`check` may refuse the loaded config, before anything is written."""
     early = invocation.given.provisional
     reference = Reference.read(early.gates.reference) if early.gates.reference else None
     if record := early.gates.record:
@@ -163,10 +179,12 @@ def open_judged_job(invocation: Invocation, plan: JobPlan) -> Iterator[tuple[Job
 
     def prepare(backend: Backend, config: Config) -> Loaded:
         loaded = backend.load_once(config)
+        check(backend, config)
         if reference:
             # A backend with settings of its own shows its draft length only once it has been measured.
             can = backend.capabilities
-            length = None if can.counts_drafts and not can.serves_the_config else config.draft.tokens
+            has_its_own = config.backend.sets_speculation or (can.counts_drafts and not can.serves_the_config)
+            length = None if has_its_own else config.draft.tokens
             reference.check_comparable(conditions_of(config, loaded.prompts_digest, length))
         return loaded
 

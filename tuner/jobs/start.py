@@ -54,7 +54,7 @@ def open_job(
     """Nothing is written to `out` or to MLflow until `prepare` has found the rest of the input good."""
     given, is_study = invocation.given, plan.knobs is not None
     early = given.provisional
-    tile_source = TileSource(early.gemm)
+    tile_source = TileSource(early)
     check_writable("home", early.home)
     run_folder.check_unused(early.out, resuming=is_study)
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ def _open_backends(invocation: Invocation, plan: JobPlan) -> AbstractContextMana
     name = config.backend.name
     BACKENDS[name].check(config)
     if plan.knobs is not None:
-        name = given.capabilities.shortlisted_on or name
+        name = given.shortlisted_on or name
     device, cluster = given.as_given("device"), given.as_given("cluster.address")
     return BACKENDS[name].open(BackendRequest(_on_its_gpus(config, plan), device, cluster, plan.shares_work))
 

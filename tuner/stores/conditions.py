@@ -10,13 +10,15 @@ from servetune.tuner.base.secrets import WORDS_KEYS, concealed
 from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
+from servetune.tuner.config.tree import OPEN_SECTIONS
 from servetune.tuner.trials.measurement import MEASUREMENT_VERSION, Environment
 from servetune.tuner.trials.trial import Loaded, Trial
 
 # These change how much is measured, or where it goes, but not what a measurement means.
 _FREE_TO_CHANGE = (
-    *("home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
+    *("format", "home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
     *("search.trials", "search.timeout_s", "search.finalists", "search.confirm_repeats"),
+    *("search.live", "backend.client_processes"),
 )
 # The measurement's own version stands for the first two, and the prompts for all that transformers decides.
 _FREE_VERSIONS = ("servetune", "python", "transformers", *KERNEL_NAMES)
@@ -74,7 +76,8 @@ class Conditions:
     def changes_since(self, stored: "Conditions") -> list[str]:
         """Each as a part of a sentence. A key that is newer than the study counts as at its default there."""
         pairs: dict[str, tuple[Any, Any]] = {"the device": (stored.device, self.device)}
-        for key, value in self.settings.items():
+        removed = {key: "not set" for key in stored.settings if key.startswith(OPEN_SECTIONS)}
+        for key, value in (removed | self.settings).items():
             before = stored.settings.get(key, value if key in self.at_default else "its default")
             if key in WORDS_KEYS and before:  # an earlier release stored their secrets
                 before = concealed(before, {})

@@ -2,9 +2,9 @@
 
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
@@ -79,6 +79,14 @@ class StudyRecord:
                 then, now = row.measured_with or self.began.measured_with, self.measured_with
                 yield stored, [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
+    def count_a_start(self) -> None:
+        """Of a server."""
+        self.put(StudyStep("start", turn=(self.starts(),)), TypeAdapter(bool), True)
+
+    def starts(self) -> int:
+        of_starts = outcomes.c.study == self.id, outcomes.c.key.startswith("start/")
+        return len(self.database.read(select(outcomes.c.id).where(*of_starts)))
+
     def finish(self) -> None:
         self.database.write(update(studies).where(studies.c.id == self.id).values(finished=True))
 
@@ -87,6 +95,26 @@ class StudyRecord:
             stored = zlib.decompress(row.zipped_json)
             return kind.validate_json(stored if row.measured_with else format_1.upgraded(row.key, stored))
         return None
+
+
+def is_a_shortlists_study(
+    database: Database, name: str | None, settled: Callable[[str, str], Conditions]
+) -> bool:
+    """Whether the command would resume a study from before search.where existed.
+
+    `settled` gives its conditions as format 1 reads them, for a type of device and a quantisation.
+    """
+    for row in database.read(select(studies).where(_resumable(name))):
+        stored = row.conditions["settings"] if row.format > 1 else row.conditions
+        if "search.where" not in stored:
+            now = settled(stored["device"], stored["model.quantization"])
+            if name or not now.changes_since(replace(now, settings=stored)):
+                return True
+    return False
+
+
+def _resumable(name: str | None) -> ColumnElement[bool]:
+    return studies.c.name == name if name else studies.c.name.is_(None) & ~studies.c.finished
 
 
 def check_resumable(database: Database, name: str, now: Conditions, tiles: Tiles = ()) -> None:
@@ -116,8 +144,7 @@ def _resumed(database: Database, default: Trial, now: Conditions, locks: ExitSta
     name = default.config.search.study
     if name:
         check_resumable(database, name, now, default.tiles)
-    which = studies.c.name == name if name else studies.c.name.is_(None) & ~studies.c.finished
-    for row in database.read(select(studies).where(which)):
+    for row in database.read(select(studies).where(_resumable(name))):
         began = _conditions_of(row, now, default.tiles)
         if not now.changes_since(began) and _claim(database, row.id, locks):
             return StudyRecord(database, row.id, name, True, default, began, now.measured_with, row.format)

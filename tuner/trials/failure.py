@@ -10,6 +10,7 @@ _Value = TypeVar("_Value")
 class Failure:
     reason: str
     pruned: bool = False  # it was stopped as a clear loser
+    of_a_start: bool = False  # its server never became ready
 
     def __str__(self) -> str:
         return f"{'pruned' if self.pruned else 'failed'}: {self.reason}"

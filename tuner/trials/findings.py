@@ -1,6 +1,7 @@
 """What analysis finds in measurements."""
 
 from dataclasses import dataclass
+from typing import Any
 
 Number = int | float  # a count stays whole, in JSON too
 Metrics = dict[str, Number | None]
@@ -96,3 +97,13 @@ class BindingLimit:
     closest_trial: str
     limits: list[LimitRecord]
     missed: tuple[Gate, ...] = ()  # every gate that the closest trial fails
+
+
+@dataclass(frozen=True)
+class EngineChanges:
+    """From the baseline's command line to the winner's."""
+
+    flags: str  # to add, as a shell splits them
+    variables: dict[str, str]
+    settings: dict[str, Any]  # for its config file, where the engine has no flag for them
+    removed: list[str]  # flags and variables

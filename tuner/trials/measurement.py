@@ -99,6 +99,25 @@ class KVUse:
 
 
 @dataclass(frozen=True)
+class LiveLimits:
+    """What our plugin tells of the server that it runs in."""
+
+    started: dict[str, int]  # by flag, the limits that it can lower without a restart
+    needs_room: tuple[str, ...] = ()  # those that it can change only if it was started for that
+    refusal: str | None = None  # why it can change none
+    gemms: tuple[tuple[int, ...], ...] = ()  # N, K and the count of each shape of MXFP8 linear layer
+
+
+@dataclass(frozen=True)
+class ServerUse:
+    """Of a server that servetune started."""
+
+    is_live: bool  # it was started with other settings, so the figures are an estimate
+    took_s: float  # with the start, if the trial needed one
+    limits: LiveLimits | None = None
+
+
+@dataclass(frozen=True)
 class Measurement:
     draft_length: int
     requests: tuple[RequestRecord, ...]
@@ -110,6 +129,11 @@ class Measurement:
     gpus: int
     goodput: GoodputConfig
     notes: tuple[Notice, ...] = ()
+    server: ServerUse | None = None
+
+    @property
+    def live_limits(self) -> LiveLimits | None:
+        return self.server.limits if self.server else None
 
     @property
     def is_of_a_server(self) -> bool:

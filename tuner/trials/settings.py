@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from servetune.kernels.gemm.tiles import Tiles
+from servetune.tuner.base.text import as_typed
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.trials.trial import Trial
 
+_LONGEST_SHOWN = 60
 # What a change takes, from least to most.
 Cost = Literal["nothing", "graphs", "reload", "restart"]
 
@@ -25,6 +27,21 @@ class StudyKnob:
     cost: Cost
     is_load: bool = False  # it changes the traffic, so only a Pareto front spans its values
 
+    def is_default(self, value: Any) -> bool:
+        return bool(value == frozen(self.default))
+
+
+class _FrozenMapping(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def frozen(value: Any) -> Any:
+    """A knob's value, in a form that can be hashed."""
+    if isinstance(value, Mapping):
+        return _FrozenMapping({name: frozen(item) for name, item in value.items()})
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -32,10 +49,13 @@ class Settings:
     padding: bool
     values: tuple[Any, ...]
     knobs: tuple[StudyKnob, ...] = field(compare=False, repr=False)
+    has_graphs: bool = True  # or else the engine keeps its own list, and ours is empty
 
     @classmethod
     def default(cls, config: Config, knobs: Sequence[StudyKnob]) -> "Settings":
-        values = tuple(knob.default for knob in knobs)
+        values = tuple(frozen(knob.default) for knob in knobs)
+        if config.backend.base == "stock":
+            return cls((), True, values, tuple(knobs), has_graphs=False)
         return cls(config.graphs.batch_sizes, config.graphs.padding, values, tuple(knobs))
 
     def __getitem__(self, name: str) -> Any:
@@ -46,15 +66,23 @@ class Settings:
 
     @property
     def keeps_the_load(self) -> bool:
-        return all(value == knob.default for knob, value in self.items() if knob.is_load)
+        return all(knob.is_default(value) for knob, value in self.items() if knob.is_load)
 
     def in_effect(self) -> list[tuple[StudyKnob, Any]]:
-        """Without the counts of 0, which say that a feature is off."""
-        return [(knob, value) for knob, value in self.items() if value != 0 or value is False]
+        """Without those that are left to the engine, and the features that stay off."""
+        return [
+            (knob, value)
+            for knob, value in self.items()
+            if value is not None and not (type(value) is int and value == 0 == knob.default)
+        ]
 
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
         """`values` is by the knobs' names. Other names in it are passed over."""
-        return replace(self, values=tuple(values.get(knob.name, value) for knob, value in self.items()))
+        changed = replace(self, values=tuple(frozen(values.get(k.name, value)) for k, value in self.items()))
+        by_key = {knob.key: value for knob, value in changed.items() if self.has_graphs}
+        return changed.with_graphs(
+            by_key.get("graphs.batch_sizes", self.batch_sizes), by_key.get("graphs.padding", self.padding)
+        )
 
     def with_graphs(self, batch_sizes: Iterable[int], padding: bool) -> "Settings":
         return replace(self, batch_sizes=tuple(batch_sizes), padding=padding)
@@ -70,8 +98,9 @@ class Settings:
 
     def changes(self) -> dict[str, Any]:
         """By config key: the graph list, and each knob that is not at its default."""
-        turned = {knob.key: value for knob, value in self.items() if value != knob.default}
-        return {"graphs.batch_sizes": self.batch_sizes, "graphs.padding": self.padding} | turned
+        turned = {knob.key: value for knob, value in self.items() if not knob.is_default(value)}
+        graphs = {"graphs.batch_sizes": self.batch_sizes, "graphs.padding": self.padding}
+        return graphs | turned if self.has_graphs else turned
 
     def applied_to(self, config: Config) -> Config:
         return config.changed(self.changes())
@@ -81,10 +110,28 @@ class Settings:
         reloads = {
             knob.key: value
             for knob, value in self.items()
-            if knob.cost in ("reload", "restart") and value != knob.default
+            if knob.cost in ("reload", "restart") and not knob.is_default(value)
         }
         return Trial(self.applied_to(config), tiles, config.changed(reloads) if reloads else config)
 
     def __str__(self) -> str:
-        graphs = GraphsConfig(batch_sizes=self.batch_sizes, padding=self.padding)
-        return ", ".join([str(graphs), *(knob.label.format(value) for knob, value in self.in_effect())])
+        graphs = (
+            [str(GraphsConfig(batch_sizes=self.batch_sizes, padding=self.padding))] if self.has_graphs else []
+        )
+        knobs = (
+            knob.label.format(as_shown(value))
+            for knob, value in self.in_effect()
+            if not knob.key.startswith("graphs.")
+        )
+        return ", ".join([*graphs, *knobs])
+
+
+def as_shown(value: Any) -> str:
+    if value is None:
+        return "not set"
+    text = as_typed(value)
+    return (
+        text
+        if len(text) <= _LONGEST_SHOWN
+        else f"{text[: _LONGEST_SHOWN // 2]}...{text[-_LONGEST_SHOWN // 3 :]}"
+    )

@@ -1,6 +1,6 @@
 """What a search asks of a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from servetune.kernels.gemm.tiles import Tiles
@@ -13,10 +13,27 @@ Gemms = tuple[tuple[Shape, int], ...]  # those that take a tile, at M=1, with th
 
 
 @dataclass(frozen=True)
+class SharedServer:
+    """A server that stays up after a trial, and serves the next that names the same."""
+
+    config: Config  # that it is started with
+    limits: Mapping[str, int] | None = None  # to set before the trial; with None it gets no route for that
+    start: int = 0  # another number asks for a fresh start
+
+    def is_same_start(self, other: "SharedServer") -> bool:
+        return (self.config, self.limits is None, self.start) == (
+            other.config,
+            other.limits is None,
+            other.start,
+        )
+
+
+@dataclass(frozen=True)
 class Trial:
     config: Config
     tiles: Tiles = ()
     base: Config | None = None  # whose weights and prompts it keeps, if not its own config's
+    server: SharedServer | None = None  # or else a server is started for this trial alone
 
     @property
     def loaded_config(self) -> Config:

@@ -16,7 +16,7 @@ _ON_OUR_RUNTIME = " Measured on the built-in runtime."
 def charts_of(result: TuneResult) -> Iterator[Chart]:
     for chart in serving_charts(result):
         yield replace(chart, caption=f"Of {in_a_sentence(result.described_trial)}. {chart.caption}")
-    if not result.steps:
+    if not result.steps and result.environment.shortlist:
         remark = "Counted on the built-in runtime, under the default config."
         yield from batches_chart(result.graphs.histogram, result.served_config.graphs, remark)
     yield from tiles_chart(result.tiles, result.copy_gb_s)

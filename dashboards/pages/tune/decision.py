@@ -1,6 +1,8 @@
 """What a study found, and what to do next."""
 
+import json
 import math
+import shlex
 from pathlib import Path
 
 from servetune.dashboards.base.numbers import counted, with_interval
@@ -28,7 +30,7 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
         return _infeasible(result, folder)
     confirmation = result.confirmation
     grounds = [_why(result), _in_best_yaml(result), *([_gain(result, confirmation)] if confirmation else [])]
-    grounds += [tally(result.gates, result.provisional), *_front(result)]
+    grounds += [*_changes(result), tally(result.gates, result.provisional), *_front(result)]
     best = SavedConfig(folder, "best", result.config)
     if result.environment.fault:
         steps = best.step("Run it without the fault", "measure", with_fault=False)
@@ -76,6 +78,8 @@ def _in_best_yaml(result: TuneResult) -> str:
 
 def _gain(result: TuneResult, confirmation: Confirmation) -> str:
     pairs = f"{len(confirmation.tuned.repeats)} interleaved pairs of fresh runs"
+    if starts := confirmation.tuned.starts:
+        pairs = f"{len(confirmation.tuned.repeats)} runs of each, on {starts} fresh starts of each server"
     for side in (confirmation.default, confirmation.tuned):
         if not side.metrics[result.objective[0]]:
             name = in_a_sentence(side.name)
@@ -84,6 +88,19 @@ def _gain(result: TuneResult, confirmation: Confirmation) -> str:
     return (
         f"The {_objective(result)} of {confirmation.tuned.name} against the default's: {gain}, over {pairs}."
     )
+
+
+def _changes(result: TuneResult) -> list[str]:
+    changes = result.changes
+    if not changes:
+        return []
+    texts = {
+        "Flags to set": changes.flags,
+        "Variables to set": shlex.join(f"{name}={value}" for name, value in changes.variables.items()),
+        "Settings for the engine's config file": json.dumps(changes.settings) if changes.settings else "",
+        "Remove": " ".join(changes.removed),
+    }
+    return [f"{label}: {text}" for label, text in texts.items() if text]
 
 
 def _front(result: TuneResult) -> list[str]:

@@ -21,6 +21,7 @@ from servetune.dashboards.sections.gates import amounts, bound_of, gates_section
 from servetune.dashboards.sections.serving import metrics_section, runtime_section
 from servetune.tuner.trials.findings import BindingLimit, Gate
 from servetune.tuner.trials.results.tuning import Confirmation, TuneResult
+from servetune.tuner.trials.settings import as_shown
 
 _MOST_TRIALS = 200  # in the page's table; result.json has them all
 
@@ -91,7 +92,7 @@ def _front(result: TuneResult) -> Iterator[Section]:
             [
                 f"{point.config}.yaml",
                 *(figure(point.metrics[key]) for key in speeds),
-                *(str(result.settings_of(point)[knob.name]) for knob in knobs),
+                *(as_shown(result.settings_of(point)[knob.name]) for knob in knobs),
             ],
         )
         for point in result.pareto
@@ -119,6 +120,15 @@ def _trials(result: TuneResult, contenders: Sequence[str]) -> Iterator[Section]:
         else f"Trials ({len(listed)} of {len(trials):,})"
     )
     remarks = ["Each trial's first run, in the search."]
+    if result.server_starts:
+        remarks.append(
+            f"The study started its server {counted(result.server_starts, 'time')}. A trial on a server that "
+            "was changed live is an estimate."
+        )
+    remarks += [
+        f"Refused by the engine, for {settings_text(result, each)}: {each.failure}."
+        for each in result.refused
+    ]
     if stale := sum(bool(trial.stale) for trial in trials.values()):
         remarks.append(
             f"Stale: {counted(stale, 'trial')} measured with other code, with no part in the verdict."

@@ -16,6 +16,7 @@ from servetune.tuner.trials.results.tuning import (
     StoredSettings,
     TuneResult,
 )
+from servetune.tuner.trials.settings import StudyKnob, as_shown
 
 _RATES_OF_TOKENS = ("output_tok_s", "output_tok_s_per_gpu", "total_tok_s")
 
@@ -40,18 +41,32 @@ def _has_default(result: TuneResult) -> bool:
 
 def settings_text(result: TuneResult, stored: StoredSettings) -> str:
     """The graph list, and the knobs that a deployment takes."""
-    in_effect = result.settings_of(stored).in_effect()
-    knobs = (f"{knob.title} {value}" for knob, value in in_effect if not knob.is_load)
-    return "; ".join([f"graphs {graph_list(stored.graphs)}", *knobs])
+    settings = result.settings_of(stored)
+    shown = [
+        (knob, value) for knob, value in settings.in_effect() if not (knob.is_load or _is_of_graphs(knob))
+    ]
+    graphs = [f"graphs {graph_list(stored.graphs)}"] if settings.has_graphs else []
+    return (
+        "; ".join([*graphs, *(f"{knob.title} {as_shown(value)}" for knob, value in shown)])
+        or "the stock settings"
+    )
+
+
+def _is_of_graphs(knob: StudyKnob) -> bool:
+    return knob.key.startswith("graphs.")
 
 
 def trial_arm(result: TuneResult, name: str, trial: ScoredTrial | FailedTrial) -> Arm:
-    settings = {knob.title: str(value) for knob, value in result.settings_of(trial).items()}
+    turned = result.settings_of(trial)
+    settings = {knob.title: as_shown(value) for knob, value in turned.items() if not _is_of_graphs(knob)}
+    if isinstance(trial, ScoredTrial) and trial.live is not None:
+        settings["server"] = "changed live" if trial.live else "started so"
     if isinstance(trial, ScoredTrial) and trial.tuned_shapes is not None:
         settings["shapes with tuned tiles"] = str(trial.tuned_shapes)
     elif sibling := next((t for t in result.trials if isinstance(t, ScoredTrial) and not t.stale), None):
         settings["shapes with tuned tiles"] = "-" if trial.stale else str(sibling.tuned_shapes)
-    settings["graphs"] = graph_list(trial.graphs)
+    if turned.has_graphs:
+        settings["graphs"] = graph_list(trial.graphs)
     metrics = trial.metrics if isinstance(trial, ScoredTrial) else {}
     typical = _typical(result, trial) if isinstance(trial, ConfirmedSide) else {}
     config, gates = result.config_of(trial), _status(result, trial)

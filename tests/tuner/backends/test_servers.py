@@ -300,11 +300,14 @@ def test_on_a_running_server_diagnose_and_tune_vary_the_clients(ask, engine, res
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("shortlist", ["search.where=shortlist", "format=1"])
+@pytest.mark.thorough("format")
 def test_our_runtime_makes_the_shortlist_and_the_engine_decides(
-    ask, modelled, result, mlflow_runs, servetune
+    shortlist, ask, modelled, result, mlflow_runs, servetune
 ):
     """The modelled worker gains from another graph list, and the engine holds the contest between them."""
     arguments = ["model.path=model", "search.trials=5", "search.finalists=1", "search.confirm_repeats=2"]
+    arguments.append(shortlist)
     modelled(
         "tune", *arguments, "graphs.batch_sizes=[64]", *started(), "gates.max_tpot_ms_p50=1e5", "out=run"
     )
@@ -332,7 +335,11 @@ def test_an_engine_that_accepts_fewer_drafts_than_our_runtime_is_infeasible(
         f"draft.path={heads / 'gqa'}",
         "workload.path=learnt.jsonl",
     ]
-    paths += ["workload.ignore_eos=true", f"workload.max_tokens={tiny_heads.TOKENS}"]
+    paths += [
+        "search.where=shortlist",
+        "workload.ignore_eos=true",
+        f"workload.max_tokens={tiny_heads.TOKENS}",
+    ]
     Path("learnt.jsonl").write_text(
         "".join(json.dumps({"prompt_token_ids": p}) + "\n" for p in tiny_heads.PROMPTS)
     )

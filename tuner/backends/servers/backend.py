@@ -1,14 +1,12 @@
-"""An OpenAI-compatible server: the one at backend.url, or one that is started for each trial."""
+"""An OpenAI-compatible server: the one at backend.url, or one that it starts."""
 
 import asyncio
 import math
 import platform
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
@@ -17,12 +15,15 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.builtin import expand_head
+from servetune.tuner.backends.servers.client_pool import ClientPool
 from servetune.tuner.backends.servers.clients import Clients
 from servetune.tuner.backends.servers.dialects import DIALECTS
 from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault, connected
-from servetune.tuner.backends.servers.launch import check_startable, started, version_to_start
+from servetune.tuner.backends.servers.flag_check import FlagCheck, flag_names
+from servetune.tuner.backends.servers.launch import check_startable, version_to_start
 from servetune.tuner.backends.servers.measuring import measure_server
-from servetune.tuner.base.console import say
+from servetune.tuner.backends.servers.readiness import check_running, served_name, until_ready
+from servetune.tuner.backends.servers.started import StartedServers
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
@@ -38,7 +39,6 @@ from servetune.tuner.trials.failure import Failure, RunFailed
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.trial import Checkpoint, Loaded, Progress, Trial
 
-_POLL_S = 0.25
 _NO_INSIGHT = (
     "A server does not tell which graph ran a step. The gates acceptance_length/SIZE, acceptance by graph "
     "size, step counts and memory figures are left out."
@@ -55,6 +55,9 @@ class ServerBackend(Backend):
         self._held = ExitStack()
         self._text = self._held.enter_context(closing(Worker(config.kernel_cache, TEXT_MODULE)))
         self._workloads: dict[str, list[Conversation]] = {}  # by the config that was loaded
+        self._clients = self._held.enter_context(closing(ClientPool()))
+        self._servers = self._held.enter_context(StartedServers(self._deployment))
+        self._flag_checks: dict[object, FlagCheck] = {}  # by what starts the engine
         self._checkpoints: dict[str, Checkpoint] = {}
         self._heads: dict[object, Head | None] = {}
         self._gpus = [] if config.backend.url or wanted_device == "cpu" else visible_gpus()
@@ -75,6 +78,25 @@ class ServerBackend(Backend):
     def close(self) -> None:
         self._held.close()
 
+    @property
+    def starts(self) -> int:  # type: ignore[override]
+        return self._servers.starts
+
+    def stop_server(self) -> None:
+        self._servers.stop()
+
+    def check_flags(self, config: Config, section: str) -> None:
+        self._flag_check(config).check_names(section, flag_names(self._deployment(config)))
+
+    def refusal(self, config: Config) -> str | None:
+        return self._flag_check(config).refusal(self._deployment(config))
+
+    def _flag_check(self, config: Config) -> FlagCheck:
+        key = config.backend.name, config.backend.command
+        if key not in self._flag_checks:
+            self._flag_checks[key] = self._held.enter_context(closing(FlagCheck(self._deployment(config))))
+        return self._flag_checks[key]
+
     def lock_gpus(self, config: Config) -> None:
         self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
 
@@ -86,11 +108,13 @@ class ServerBackend(Backend):
 
     def load(self, config: Config) -> Loaded:
         if config.backend.url:
-            asyncio.run(_check_running(config))
+            asyncio.run(check_running(config))
         check_startable(config)
         self.lock_gpus(config)
         checkpoint = self.checkpoint(config.model)
         self._checkpoints[config.model.path] = checkpoint
+        if config.backend.args:
+            self.check_flags(config, "backend.args")
         conversations, notes = self._ask(call_of(TextService.conversations, config))
         self._workloads[config.model_dump_json()] = conversations
         caveats = _on_its_cache(config) if config.backend.url else self._export(config).caveats
@@ -119,53 +143,45 @@ class ServerBackend(Backend):
     def measure(
         self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
     ) -> Measurement | Failure:
-        config, measure = trial.config, partial(self._measure, trial, progress)
+        backend = trial.config.backend
+
+        async def on(endpoint: Endpoint) -> Measurement | Failure:
+            return await self._measure(trial, endpoint, progress, give_up_after_s)
+
+        async def on_the_running_one(url: str) -> Measurement | Failure:
+            async with connected(url, DIALECTS[backend.name], backend.metrics_url) as endpoint:
+                await until_ready(endpoint, trial.config, lambda: None)
+                return await on(endpoint)
+
         try:
-            if config.backend.url:
-                return asyncio.run(measure(config.backend.url, lambda: None, None))
-            with started(self._deployment(config)) as server:
-                say(f"Starting {DIALECTS[config.backend.name].title}. Its log is {server.log}")
-                try:
-                    outcome: Measurement | Failure = asyncio.run(
-                        measure(server.url, server.ending, server.api_key)
-                    )
-                except ServerFault as fault:
-                    outcome = Failure(f"{fault}. See {server.log}")
-                if ending := server.ending():
-                    written_for = (
-                        f"Its settings were for release {version_to_start(config)} (backend.version)"
-                    )
-                    return Failure(f"{ending}. {written_for}. See {server.log}")
-                return outcome
+            return (
+                asyncio.run(on_the_running_one(backend.url))
+                if backend.url
+                else self._servers.measure(trial, on)
+            )
         except (ServerFault, WorkerFault, BadInput) as fault:  # the user's own config was checked at load
             return Failure(str(fault))
 
     async def _measure(
-        self, trial: Trial, progress: Progress, url: str, ending: Callable[[], str | None], key: str | None
-    ) -> Measurement:
-        config, backend = trial.config, trial.config.backend
-        async with connected(url, DIALECTS[backend.name], backend.metrics_url, key) as endpoint:
-            await _until_ready(endpoint, config, ending)
-            listed = [model["id"] for model in await endpoint.models()]
-            name = backend.model or next(iter(_naming(listed, config) or listed), config.model.path)
-            version = await endpoint.version()
-            versions = {backend.name: version} if version else {}
-            environment = replace(
-                self.environment, backend=backend.name, versions=self.environment.versions | versions
-            )
-            clients = Clients(endpoint, name, config, partial(self._encode, config.model))
-            conversations = self._workloads[trial.loaded_config.model_dump_json()]
-            return await measure_server(clients, conversations, environment, progress)
+        self, trial: Trial, endpoint: Endpoint, progress: Progress, give_up_after_s: float
+    ) -> Measurement | Failure:
+        config, engine = trial.config, trial.config.backend.name
+        name, version = await served_name(endpoint, config), await endpoint.version()
+        versions = self.environment.versions | ({engine: version} if version else {})
+        environment = replace(self.environment, backend=engine, versions=versions)
+        clients = Clients(endpoint, name, config, partial(self._encode, config.model))
+        conversations = self._workloads[trial.loaded_config.model_dump_json()]
+        return await measure_server(
+            self._clients, clients, conversations, environment, progress, give_up_after_s
+        )
 
     def _export(self, config: Config) -> Export:
         return export_for(EXPORTERS[config.backend.name], self._deployment(config), version_to_start(config))
 
     def _deployment(self, config: Config) -> Deployment:
         draft = config.draft
-        key, checkpoint = (
-            (config.model.path, draft.name, draft.path, draft.layer_ids),
-            self._checkpoints[config.model.path],
-        )
+        key = config.model.path, draft.name, draft.path, draft.layer_ids
+        checkpoint = self._checkpoints[config.model.path]
         if key not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
             self._heads[key] = servable_head(config, folder, partial(expand_head, config))
@@ -181,45 +197,6 @@ class ServerBackend(Backend):
             raise RunFailed(str(fault)) from None
 
 
-async def _until_ready(endpoint: Endpoint, config: Config, ending: Callable[[], str | None]) -> None:
-    """A server at backend.url is waited for only while it answers that it is not ready."""
-    limit_s = config.backend.start_timeout_s
-    deadline = time.monotonic() + limit_s
-    while_starting = () if config.backend.url else (ServerFault,)
-    while True:
-        if ended := ending():
-            raise ServerFault(ended)
-        with suppress(*while_starting):
-            if (await endpoint.get(endpoint.dialect.ready_path))[0] < 500:
-                return
-        if time.monotonic() > deadline:
-            raise ServerFault(f"the server was not ready after {limit_s:g} s (backend.start_timeout_s)")
-        await asyncio.sleep(_POLL_S)
-
-
-async def _check_running(config: Config) -> None:
-    """Another model would take these token ids for noise, and its figures would look sound."""
-    backend = config.backend
-    assert backend.url
-    async with connected(backend.url, DIALECTS[backend.name]) as endpoint:
-        try:
-            await _until_ready(endpoint, config, lambda: None)
-            models = await endpoint.models()
-        except ServerFault as fault:
-            raise BadInput(
-                f"backend.url: {backend.url} cannot be used ({fault}). Check the server."
-            ) from None
-    listed = [str(model["id"]) for model in models]
-    if backend.model and listed and backend.model not in listed:
-        raise BadInput(f"backend.model: the server has no {backend.model!r}. Use one of {', '.join(listed)}.")
-    sources = [str(model.get(key)) for model in models for key in ("id", "root")]
-    if listed and not backend.model and not _naming(sources, config):
-        raise BadInput(
-            f"model.path: prompts would be tokenised for {config.model.path}, but it serves {listed[0]}. "
-            f"Name its checkpoint; or, if they are one model, add backend.model={listed[0]}."
-        )
-
-
 def _on_its_cache(config: Config) -> list[str]:
     dialect = DIALECTS[config.backend.name]
     if dialect.takes_cache_salt:
@@ -228,10 +205,3 @@ def _on_its_cache(config: Config) -> list[str]:
         f"backend={config.backend.name} sends no cache salt. If the server caches prefixes, prompts that it "
         f"has seen skip their prefill, and it need not say so. Start it with {dialect.cache_switch}."
     ]
-
-
-def _naming(names: list[str], config: Config) -> list[str]:
-    def last_part(name: str) -> str:
-        return PurePosixPath(name).name.lower()
-
-    return [name for name in names if last_part(name) == last_part(config.model.path)]

@@ -1,10 +1,12 @@
 """A workload's clients, over HTTP. They send token ids, so that every backend gets the very same prompts."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from servetune.runtime.scheduling.request import Request
@@ -18,6 +20,7 @@ from servetune.tuner.trials.trial import Progress
 
 # A server that fails this many requests in a row is down, and the rest would only wait for their timeouts.
 _MOST_FAILURES_IN_A_ROW = 32
+_TIMER_ERROR_S = 0.001
 _BUSY = (429, 503, 529)  # the HTTP statuses of a server that is up, and sheds load
 
 
@@ -51,6 +54,15 @@ class _Outage:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    clients: int
+    arrivals: Sequence[float] | None = None  # with None the loop is closed
+    give_up_after_s: float = math.inf  # no conversation starts later
+    first_number: int = 0
+    start: float | None = None  # by perf_counter; by default, at once
+
+
+@dataclass(frozen=True)
 class Clients:
     endpoint: Endpoint
     model: str
@@ -58,29 +70,38 @@ class Clients:
     encode: Callable[[str], list[int]]
 
     async def run(
+        self, conversations: Sequence[Conversation], schedule: Schedule, progress: Progress = lambda _: None
+    ) -> list[Exchange]:
+        """They are in the workload's order, turn after turn."""
+        return await self.run_share(conversations, schedule, count().__next__, progress)
+
+    async def run_share(
         self,
         conversations: Sequence[Conversation],
-        arrivals: Sequence[float] | None = None,
+        schedule: Schedule,
+        take: Callable[[], int],
         progress: Progress = lambda _: None,
-        first_number: int = 0,
     ) -> list[Exchange]:
-        """They are in the workload's order, turn after turn. With no `arrivals` the loop is closed."""
-        free, start = asyncio.Semaphore(self.config.workload.concurrency), time.perf_counter()
+        """Whenever a client is free, `take` gives the index of its next conversation."""
+        free, start = asyncio.Semaphore(schedule.clients), schedule.start or time.perf_counter()
         ended: dict[int, list[Exchange]] = {}
-        outage = _Outage()
+        outage, arrivals = _Outage(), schedule.arrivals
 
         async def converse(index: int, sent_s: float) -> None:
-            ended[index] = await self._converse(conversations[index], first_number + index, start, sent_s)
+            ended[index] = await self._converse(
+                conversations[index], schedule.first_number + index, start, sent_s
+            )
             outage.check(ended[index][-1])
             free.release()
             progress(len(ended) / len(conversations))
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for index in range(len(conversations)):
-                    while arrivals and time.perf_counter() < start + arrivals[index]:
-                        await asyncio.sleep(start + arrivals[index] - time.perf_counter())
-                    await free.acquire()
+                await _until(start)
+                while await free.acquire() and time.perf_counter() - start < schedule.give_up_after_s:
+                    if (index := take()) >= len(conversations):
+                        break
+                    await _until(start + (arrivals[index] if arrivals else 0))
                     # Latency counts from the arrival, or a server that falls behind would hide its backlog.
                     tasks.create_task(
                         converse(index, arrivals[index] if arrivals else time.perf_counter() - start)
@@ -127,6 +148,12 @@ class Clients:
             # A running server may cache prefixes, and would find the warm-up's and the last run's prompts.
             **({"cache_salt": secrets.token_hex(8)} if dialect.takes_cache_salt else {}),
         }
+
+
+async def _until(moment: float) -> None:
+    """The loop's timers are up to a millisecond late, so the last of the wait only yields to other tasks."""
+    while (left := moment - time.perf_counter()) > 0:
+        await asyncio.sleep(left - _TIMER_ERROR_S)
 
 
 def _record(request: Request, reply: Reply, number: int, start: float, sent_s: float) -> RequestRecord:

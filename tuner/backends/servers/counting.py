@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, zip_longest
 
-from servetune.tuner.backends.servers.clients import Clients
+from servetune.tuner.backends.servers.clients import Clients, Schedule
 from servetune.tuner.backends.servers.endpoint import Endpoint
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.measurement import DraftCounts, RequestRecord
@@ -58,7 +58,9 @@ async def count_in_blocks(
     tallies, before = {}, await settled_counters(clients.endpoint)
     for first, end in pairwise(edges):
         for _ in range(_ATTEMPTS):
-            exchanges = await clients.run(conversations[first:end], first_number=first)
+            exchanges = await clients.run(
+                conversations[first:end], Schedule(clients.config.workload.concurrency, first_number=first)
+            )
             records = [exchange.record for exchange in exchanges]
             after = await settled_counters(clients.endpoint)
             tally, before = difference(before, after, records), after

@@ -20,6 +20,11 @@ class Dialect:
     extra_fields: Mapping[str, Any] = field(default_factory=dict)
     takes_cache_salt: bool = False
     cache_switch: str = "its prefix cache off"  # what to set on a server that takes no salt
+    loads_our_plugin: bool = False
+    help_arguments: tuple[str, ...] = ("--help",)
+    # They are known without asking the engine. A help text that lacks the first two is not the engine's.
+    common_flags: tuple[str, ...] = ()
+    takes_underscores: bool = False  # for the dashes in a flag
     of_request: Callable[[Mapping[str, Any]], DraftCounts | None] = lambda _: (
         None
     )  # from one chunk of a stream
@@ -97,6 +102,16 @@ DIALECTS = {
         "vLLM",
         extra_fields={"return_token_ids": True},
         takes_cache_salt=True,
+        loads_our_plugin=True,
+        help_arguments=("--help=all",),
+        common_flags=(
+            *("tensor-parallel-size", "gpu-memory-utilization", "max-num-seqs"),
+            *("max-num-batched-tokens", "long-prefill-token-threshold", "max-model-len"),
+            *("kv-cache-dtype", "block-size", "quantization"),
+            *("enforce-eager", "enable-prefix-caching", "enable-chunked-prefill"),
+            *("compilation-config", "speculative-config", "async-scheduling"),
+        ),
+        takes_underscores=True,
         of_request=_vllm_request,
         of_server=_vllm_server,
     ),
@@ -105,6 +120,11 @@ DIALECTS = {
         version_path="/server_info",
         extra_fields={"return_token_ids": True, "return_spec_tokens_details": True},
         takes_cache_salt=True,
+        common_flags=(
+            *("model-path", "mem-fraction-static", "max-running-requests"),
+            *("chunked-prefill-size", "max-prefill-tokens", "schedule-conservativeness"),
+            *("kv-cache-dtype", "quantization", "attention-backend"),
+        ),
         of_request=_sglang_request,
         of_server=_sglang_server,
     ),
@@ -113,6 +133,11 @@ DIALECTS = {
         "TensorRT-LLM",
         metrics_path="/prometheus/metrics",
         cache_switch="`enable_block_reuse: false` in its kv_cache_config",
+        help_arguments=("serve", "--help"),
+        common_flags=(
+            *("max_beam_width", "max_seq_len", "max_batch_size"),
+            *("max_num_tokens", "tp_size", "kv_cache_free_gpu_memory_fraction"),
+        ),
         of_server=_trtllm_server,
     ),
 }

@@ -35,12 +35,19 @@ class Endpoint:
     dialect: Dialect
     metrics_url: str | None
     session: aiohttp.ClientSession
+    key: str | None = None
 
     async def get(self, path: str) -> tuple[int, Any]:
         """The status, and the body if it is JSON."""
+        return await self._call("GET", path)
+
+    async def post(self, path: str, body: object, headers: Mapping[str, str]) -> tuple[int, Any]:
+        return await self._call("POST", path, json=body, headers=headers)
+
+    async def _call(self, method: str, path: str, **options: Any) -> tuple[int, Any]:
         try:
-            async with self.session.get(
-                self.url + path, timeout=_SHORT_CALL, allow_redirects=False
+            async with self.session.request(
+                method, self.url + path, timeout=_SHORT_CALL, allow_redirects=False, **options
             ) as response:
                 is_json = response.content_type == "application/json" and await response.read()
                 return response.status, await response.json() if is_json else None
@@ -144,4 +151,4 @@ async def connected(
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE
     ) as session:
-        yield Endpoint(url.rstrip("/").removesuffix("/v1"), dialect, metrics_url, session)
+        yield Endpoint(url.rstrip("/").removesuffix("/v1"), dialect, metrics_url, session, key)

@@ -1,22 +1,27 @@
-"""A server that lives for one trial, started from the export of that trial's config."""
+"""A server that is started from the export of a config, and ends when the tuner does at the latest."""
 
 import os
 import shlex
 import shutil
 import socket
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
 from itertools import count, pairwise
 from pathlib import Path
+from secrets import token_hex
 
 from packaging.version import Version
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.base.secrets import WORDS_KEYS, revealed, stand_ins
+from servetune.tuner.backends.servers.dialects import DIALECTS
+from servetune.tuner.backends.servers.plugin_path import with_our_plugin
+from servetune.tuner.backends.servers.server_log import cause_in
+from servetune.tuner.base.secrets import revealed, stand_ins
+from servetune.tuner.base.text import flatten
 from servetune.tuner.config.schema import Config
-from servetune.tuner.exports.deployment import HOST, Deployment
+from servetune.tuner.exports.deployment import HOST, Deployment, Program
 from servetune.tuner.exports.engines import (
     EXPORTERS,
     arguments_of,
@@ -25,11 +30,11 @@ from servetune.tuner.exports.engines import (
     file_name,
     write_settings,
 )
+from servetune.tuner.exports.own_settings import variables_of
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.keeper import Keeper
 from servetune.tuner.processes.worker import Worker
-
-_LOG_TAIL_BYTES = 1 << 16
+from servetune.vllm_plugin import GEMM_VARIABLE, SECRET_VARIABLE, is_on
 
 
 def version_to_start(config: Config) -> Version:
@@ -52,16 +57,42 @@ def check_startable(config: Config) -> None:
         )
     if config.model.random_weights and not exporter.random_weights:
         raise BadInput(f"model.random_weights is not supported on {exporter.title}. Use a checkpoint.")
-    (program,) = export_for(exporter, Deployment(config, None, "none"), version_to_start(config)).programs
-    for key in WORDS_KEYS:
-        if unset := [name for name in stand_ins(config.value_of(key) or "") if name not in os.environ]:
+    deployment = Deployment(config, None, "none")
+    program = program_of(deployment)
+    for key, value in flatten(config.backend.model_dump(), "backend.").items():
+        if unset := [name for name in stand_ins(str(value)) if name not in os.environ]:
             raise BadInput(f"{key} needs a secret, which no file holds. Set the variable {unset[0]} to it.")
-    name = (_words(config.backend.command) or program.start)[0]
-    if not shutil.which(Path(name).expanduser() if name.startswith("~") else name):
+    name = start_words(deployment)[0]
+    if not shutil.which(name, path=environment_of(config, program).get("PATH")):
         raise BadInput(
             f"backend.command: {name} is not on the PATH. Install {exporter.title}, or name the words "
             f"that stand for `{shlex.join(program.start)}`."
         )
+
+
+def program_of(deployment: Deployment) -> Program:
+    config = deployment.config
+    (program,) = export_for(EXPORTERS[config.backend.name], deployment, version_to_start(config)).programs
+    return program
+
+
+def start_words(deployment: Deployment) -> list[str]:
+    given = shlex.split(deployment.config.backend.command or "")
+    return list(map(revealed, map(os.path.expanduser, given))) or list(program_of(deployment).start)
+
+
+def command_line(deployment: Deployment, folder: Path) -> list[str]:
+    """It writes the engine's config file to `folder`."""
+    config, program = deployment.config, program_of(deployment)
+    exporter = EXPORTERS[config.backend.name]
+    file = write_settings(folder / file_name(exporter, program), program.settings)
+    random_weights = exporter.random_weights if config.model.random_weights else ()
+    return [*start_words(deployment), *map(revealed, arguments_of(program, str(file))), *random_weights]
+
+
+def environment_of(config: Config, program: Program) -> dict[str, str]:
+    own = {name: revealed(value) for name, value in variables_of(config).items()}
+    return {"DO_NOT_TRACK": "1", **program.environment, **os.environ, **own}  # no usage report is sent
 
 
 @dataclass(frozen=True)
@@ -70,53 +101,41 @@ class Started:
     log: Path
     keeper: Worker
     api_key: str | None  # that it was told to ask for
+    live_secret: str | None
+    wants_our_gemm: bool
 
     def ending(self) -> str | None:
         """How it ended, if it has."""
         status = self.keeper.call(call_of(Keeper.status))
-        if status is None:
-            return None
-        with self.log.open("rb") as file:
-            file.seek(max(self.log.stat().st_size - _LOG_TAIL_BYTES, 0))
-            lines = [
-                line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()
-            ]
-        last = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1] if lines else "")
-        return f"the server ended with status {status} ({last[-300:] or 'and no output'})"
+        return None if status is None else f"the server ended with status {status} ({cause_in(self.log)})"
 
 
 @contextmanager
-def started(deployment: Deployment) -> Iterator[Started]:
-    """Its config and log stay in the run's folder."""
+def started(deployment: Deployment, with_route: bool = False) -> Iterator[Started]:
+    """Its config and log stay in the run's folder. `with_route` asks our plugin for its route."""
     config = deployment.config
-    exporter = EXPORTERS[config.backend.name]
     with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    (program,) = export_for(exporter, replace(deployment, port=port), version_to_start(config)).programs
+        deployment = replace(deployment, port=probe.getsockname()[1])
     folders = (config.out / "servers" / str(number) for number in count())
     folder = next(path for path in folders if not path.exists())
     folder.mkdir(parents=True)
-    file = write_settings(folder / file_name(exporter, program), program.settings)
-    start, flags = _words(config.backend.command), _words(config.backend.flags)
-    command = [
-        *(map(os.path.expanduser, start) if start else program.start),
-        *arguments_of(program, str(file)),
-        *(exporter.random_weights if config.model.random_weights else ()),
-        *flags,
-    ]
-    # A measurement sends no usage report.
-    environment = {"DO_NOT_TRACK": "1", **program.environment, **os.environ}
-    with closing(Worker(config.kernel_cache, Keeper.__module__, "server's keeper")) as keeper:
-        keeper.call(call_of(Keeper.start, command, environment, folder / "server.log"))
-        yield Started(f"http://{HOST}:{port}", folder / "server.log", keeper, _api_key(command, config))
+    command, environment = command_line(deployment, folder), environment_of(config, program_of(deployment))
+    has_plugins = DIALECTS[config.backend.name].loads_our_plugin
+    secret = token_hex(16) if has_plugins and with_route else None
+    wants_our_gemm = has_plugins and is_on(environment.get(GEMM_VARIABLE))
+    with ExitStack() as held:
+        if secret or wants_our_gemm:
+            environment = held.enter_context(with_our_plugin(environment | {SECRET_VARIABLE: secret or ""}))
+        keeper = held.enter_context(
+            closing(Worker(config.kernel_cache, Keeper.__module__, "server's keeper"))
+        )
+        log, api_key = folder / "server.log", _api_key(command, environment if has_plugins else {})
+        keeper.call(call_of(Keeper.start, command, environment, log))
+        yield Started(f"http://{HOST}:{deployment.port}", log, keeper, api_key, secret, wants_our_gemm)
         keeper.call(call_of(Keeper.stop))  # closing then kills whatever is left of the group
 
 
-def _words(text: str | None) -> list[str]:
-    return [revealed(word) for word in shlex.split(text or "")]
-
-
-def _api_key(command: list[str], config: Config) -> str | None:
+def _api_key(command: list[str], environment: Mapping[str, str]) -> str | None:
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     given = (value for flag, value in pairwise(words) if flag.replace("_", "-") == "--api-key")
-    return next(given, os.environ.get("VLLM_API_KEY") if config.backend.name == "vllm" else None)
+    return next(given, environment.get("VLLM_API_KEY"))

@@ -1,14 +1,14 @@
 """One measurement of a server that is ready."""
 
-import gc
-import resource
-import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.backends.servers.audit import audit
-from servetune.tuner.backends.servers.clients import Clients
+from servetune.tuner.backends.servers.client_load import client_warnings
+from servetune.tuner.backends.servers.client_pool import ClientPool
+from servetune.tuner.backends.servers.clients import Clients, Schedule
 from servetune.tuner.backends.servers.counting import (
     count_in_blocks,
     difference,
@@ -19,28 +19,27 @@ from servetune.tuner.backends.servers.dialects import Dialect
 from servetune.tuner.backends.servers.endpoint import ServerFault
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.workloads import Conversation, arrival_times, warm_up_of
+from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import DraftCounts, Environment, Measurement, RequestRecord
 from servetune.tuner.trials.trial import Progress
 
-_BUSY_CLIENT, _BUSY_FOR_S = 0.9, 1.0  # of one core; a shorter run is mostly its start
-
 
 async def measure_server(
-    clients: Clients, conversations: Sequence[Conversation], environment: Environment, progress: Progress
-) -> Measurement:
+    pool: ClientPool,
+    clients: Clients,
+    conversations: Sequence[Conversation],
+    environment: Environment,
+    progress: Progress,
+    give_up_after_s: float,
+) -> Measurement | Failure:
     config, dialect = clients.config, clients.endpoint.dialect
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each request in flight holds a socket
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    await clients.run(_warm_up(conversations, config, dialect))
+    at_once = config.workload.concurrency
+    await pool.run(clients, _warm_up(conversations, config, dialect), Schedule(at_once), lambda _: None)
     before = await settled_counters(clients.endpoint)
-    arrivals = arrival_times(config.workload, config.seed)
-    gc.freeze()  # a full collection over MLflow's modules would show as a slow token
-    try:
-        wall, busy = time.perf_counter(), time.thread_time()
-        exchanges = await clients.run(conversations, arrivals, progress)
-        wall, busy = time.perf_counter() - wall, time.thread_time() - busy
-    finally:
-        gc.unfreeze()
+    schedule = Schedule(at_once, arrival_times(config.workload, config.seed), give_up_after_s)
+    exchanges, loads = await pool.run(clients, conversations, schedule, progress)
+    if unsent := len(conversations) - len({exchange.record.conversation for exchange in exchanges}):
+        return Failure(f"{unsent} requests were still unsent after {give_up_after_s:.3g} s", pruned=True)
     records = [exchange.record for exchange in exchanges]
     if all(record.failure for record in records) and not any(e.was_turned_away for e in exchanges):
         raise ServerFault(f"every request failed: {records[0].failure}")
@@ -48,18 +47,14 @@ async def measure_server(
     # vLLM counts the KV that a context role delivered as cached.
     gets_kv = dialect.takes_cache_salt and config.arm.name == "disaggregated"
     notes: list[Notice] = [*audit(exchanges, server, caches_by_design=gets_kv)]
-    if wall > _BUSY_FOR_S and busy > _BUSY_CLIENT * wall:
-        text = (
-            "The client kept its core busy, so the server may be faster than these figures. "
-            "Lower workload.concurrency, or run servetune on a faster core."
-        )
-        notes.append(RunWarning("busy_client", text))
+    notes += client_warnings(loads, median(record.first_token_s - record.sent_s for record in records))
     if any(record.tally for record in records):
         # A request of one token has no round, and some engines then send no counts.
         records = [r if r.tally or r.failure else replace(r, tally=DraftCounts(0, 0, 0)) for r in records]
     else:
         records = await _counted(clients, conversations, records, before, notes)
-    length = _draft_length_shown(records, config) if config.backend.url else config.draft.tokens
+    has_its_own = config.backend.url or config.backend.sets_speculation
+    length = _draft_length_shown(records, config) if has_its_own else config.draft.tokens
     return Measurement(
         length,
         tuple(records),

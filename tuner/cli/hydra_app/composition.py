@@ -23,6 +23,7 @@ from servetune.tuner.cli.hydra_app.credentials import without_secrets
 from servetune.tuner.cli.overrides import key_of
 from servetune.tuner.config.capabilities import Offered
 from servetune.tuner.config.given import GivenConfig
+from servetune.tuner.config.tree import ENGINE_SECTIONS, Tree
 from servetune.tuner.config.validation import unknown_key
 from servetune.tuner.exports.engines import EXPORTERS
 
@@ -47,12 +48,16 @@ def recompose(key: str, value: object, named_in: str) -> dict[str, Any]:
     overrides = [override for override in typed_overrides() if key_of(override) != key]
     if key == "gemm.tiles":
         value = _tile_table(value, named_in, overrides)
-    overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else as_typed(value)}")
+    if not key.startswith(ENGINE_SECTIONS):
+        overrides.append(f"{key}={quoted(literal(value)) if isinstance(value, str) else as_typed(value)}")
     with explained():
         composed = _loader().load_configuration(hydra.job.config_name, overrides, RunMode.RUN)
         with open_dict(composed):
             del composed["hydra"]
-        return plain_values(composed, overrides)
+        values = plain_values(composed, overrides)
+    if key.startswith(ENGINE_SECTIONS):  # nothing follows from these, and their values may be mappings
+        Tree(values).set(key, value)
+    return values
 
 
 def plain_values(composed: DictConfig, overrides: list[str]) -> dict[str, Any]:

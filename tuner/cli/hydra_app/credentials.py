@@ -14,11 +14,18 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.base.secrets import WORDS_KEYS, concealed, holds_a_secret, keep_in, masked
+from servetune.tuner.base.secrets import (
+    WORDS_KEYS,
+    concealed,
+    concealed_value,
+    holds_a_secret,
+    keep_in,
+    masked,
+)
 from servetune.tuner.base.text import as_typed, flatten, quoted
 from servetune.tuner.base.urls import URL_KEYS, redacted
 from servetune.tuner.cli.overrides import key_of
-from servetune.tuner.config.tree import Tree
+from servetune.tuner.config.tree import OPEN_SECTIONS, Tree
 
 _OURS = "SERVETUNE_"
 
@@ -88,6 +95,9 @@ def _safe(key: str, value: Any) -> Any:
         if any(_safe(f"{key}.{name}", item) != item for name, item in value.items()):
             raise BadInput(f"{key}: a secret cannot be given inside braces. Set its key by itself.")
         return value
+    if key.startswith(OPEN_SECTIONS) and type(value) in (str, int):
+        safe = concealed_value(key.rpartition(".")[2], str(value), os.environ)
+        return value if safe == str(value) else safe
     if not isinstance(value, str):
         return value
     if key in URL_KEYS:

@@ -59,7 +59,9 @@ def compose_sweep(
 
 
 def label_of(overrides: Sequence[str], swept: Sequence[str]) -> str:
-    return with_urls_redacted(" ".join(override for override in overrides if key_of(override) in swept))
+    return with_urls_redacted(
+        " ".join(override.lstrip("+") for override in overrides if key_of(override) in swept)
+    )
 
 
 def _own_values(job: DictConfig, resolve: bool) -> Any:

@@ -1,12 +1,14 @@
 """Which backend is measured, and how to reach or start it."""
 
 import shlex
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from servetune.tuner.base.fields import Frozen, Name, Release, Seconds, whole
 from servetune.tuner.base.secrets import concealed
+from servetune.tuner.config.sections.engine_settings import EngineFlags, EngineVariables
+from servetune.vllm_plugin import GEMM_VARIABLE, is_on
 
 
 def _without_secrets(words: str) -> str:
@@ -36,6 +38,21 @@ class BackendConfig(Frozen):
     version: Release
     command: _Words
     flags: _Words
+    args: EngineFlags
+    env: EngineVariables
+    base: Literal["export", "stock"]
     start_timeout_s: Seconds
     timeout_s: Seconds
     blocks: int = whole(1, 1000)
+    client_processes: Annotated[int, whole(1, 256)] | None = Field(
+        description="a whole number from 1 to 256, or null"
+    )
+
+    @property
+    def sets_speculation(self) -> bool:
+        """Through the engine's own flags."""
+        return "speculative" in " ".join([*self.args, self.flags or ""])
+
+    @property
+    def uses_our_gemm(self) -> bool:
+        return self.name == "vllm" and is_on(self.env.get(GEMM_VARIABLE))

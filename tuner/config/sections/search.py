@@ -1,6 +1,6 @@
 """What `tune` searches, for how long, and in which study."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field
 
@@ -17,6 +17,10 @@ _Counts = Annotated[
 
 class SearchConfig(Frozen):
     objective: Literal["throughput", "goodput", "pareto"]
+    space: dict[str, Any] = Field(description="a tree like the config's, with lists or ranges as its leaves")
+    only_space: Flag
+    where: Literal["engine", "shortlist"]
+    live: Flag
     sampler: Literal["tpe", "random"]
     trials: int = whole(1, 100_000)
     max_graphs: int = whole(1, MAX_BATCH)

@@ -75,7 +75,7 @@ class Study(Generic[Candidate]):
         """The first of `preferred` that is new, or else the sampler's choice. None if none is left."""
         candidate = next((c for c in preferred if c is not None and c not in self.tried), None)
         if candidate is None:
-            candidate = self._space.nearest(self._sample(), self.tried)
+            candidate = self._space.nearest(self.sample(), self.tried)
         if candidate is not None:
             self.tried.add(candidate)
         return candidate
@@ -113,7 +113,7 @@ class Study(Generic[Candidate]):
             [trial.params for trial in complete], [trial.values[0] for trial in complete], ordered
         )
 
-    def _sample(self) -> dict[str, Any]:
+    def sample(self) -> dict[str, Any]:
         if not self._sampling or len(self._ended) >= self._sampling_until:
             self._sampling, self._sampling_until = self._new_sampling(), len(self._ended) + _MOST_SEEN // 2
         asked = self._sampling.ask(self._distributions)

@@ -32,6 +32,7 @@ class Contest(Generic[Side, Run]):
     passes: Callable[[Side, Sequence[Run]], bool]  # the limits, on these runs or else on the search's
     finalists: int
     repeats: int
+    gain_of: Callable[[Sequence[float], Sequence[float]], Gain] = paired_gain
 
     def decide(self, default: Side, ranked: Sequence[Side]) -> tuple[Verdict, HeadToHead[Side, Run] | None]:
         """A default that keeps the limits meets one challenger only: each further test could pass by luck."""
@@ -43,7 +44,7 @@ class Contest(Generic[Side, Run]):
             default_passes = self.passes(default, before)
             if isinstance(after, Failure):
                 continue
-            gain = paired_gain(list(map(self.score, before)), list(map(self.score, after)))
+            gain = self.gain_of(list(map(self.score, before)), list(map(self.score, after)))
             duel = HeadToHead(challenger, before, after, gain)
             # Limits come before speed: a default that breaks them loses to any trial that keeps them.
             if self.passes(challenger, after) and (gain.is_real or not default_passes):

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
 from servetune.tuner.trials.measurement import Measurement
-from servetune.tuner.trials.settings import Cost, Settings, StudyKnob
+from servetune.tuner.trials.settings import Cost, Settings, StudyKnob, frozen
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Knob:
     priority: int = 0  # among knobs of one cost, the higher is varied first
     is_load: bool = False  # it changes the traffic, so only a Pareto front spans its values
     read: Callable[[Config], Any] | None = None  # if its value is not simply its key's
+    is_given: bool = False  # its values are from search.space
+    is_a_range: bool = False
 
     def in_study(self, config: Config) -> StudyKnob:
         key = self.key if isinstance(self.key, str) else self.key(config)
@@ -99,15 +101,15 @@ def knob_choices(
 ) -> dict[str, list[Any]]:
     """The values of each knob that the backend can vary, from the knob that costs least to change."""
 
-    def expense(knob: Knob) -> tuple[bool, int, int]:
+    def expense(knob: Knob) -> tuple[bool, bool, int, int]:
         restarts = capabilities.restarts_for(knob.in_study(config).key)
-        return restarts, get_args(Cost).index(knob.cost), -knob.priority
+        return not knob.is_given, restarts, get_args(Cost).index(knob.cost), -knob.priority
 
     choices = {}
     for knob in sorted(knobs, key=expense):
         own = knob.in_study(config)
         if capabilities.can_vary(own.key):
-            values = list(dict.fromkeys([own.default, *knob.values(config, baseline)]))
+            values = list(dict.fromkeys(map(frozen, [own.default, *knob.values(config, baseline)])))
             choices[knob.name] = sorted(values) if are_numbers(values) else values
     return choices
 

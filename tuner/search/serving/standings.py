@@ -9,7 +9,7 @@ from servetune.tuner.analysis.objectives import values_of
 from servetune.tuner.config.sections.search import SearchConfig
 from servetune.tuner.jobs.judge import Judged
 from servetune.tuner.trials.findings import Gate, Metrics
-from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.measurement import Measurement, ServerUse
 from servetune.tuner.trials.results.tuning import DEFAULT_TRIAL
 from servetune.tuner.trials.settings import Settings
 from servetune.tuner.trials.trial import Trial
@@ -23,6 +23,7 @@ class Scored:
     metrics: Metrics
     seconds: float
     gates: list[Gate]
+    server: ServerUse | None = None
 
 
 def search_gates(search: SearchConfig, settings: Settings) -> list[Gate]:
@@ -45,7 +46,9 @@ class Standings:
         self._proven |= judged.proven_sizes
         self._unproven |= judged.unproven_sizes
         run, gates = judged.measurement, [*judged.gates, *search_gates(self._search, settings)]
-        self.scored.append(Scored(name, settings, judged.trial, derive(run), duration_s(run), gates))
+        self.scored.append(
+            Scored(name, settings, judged.trial, derive(run), duration_s(run), gates, run.server)
+        )
         return self.scored[-1]
 
     def on_fresh_runs(
@@ -56,7 +59,12 @@ class Standings:
             return scored
         metrics, limits = derive(*runs), scored.trial.config.gates
         others = [g for g in scored.gates if not is_fixed(g) and not (paired and g.reference is not None)]
-        return replace(scored, metrics=metrics, gates=[*fixed_gates(limits, metrics), *others, *paired])
+        return replace(
+            scored,
+            metrics=metrics,
+            gates=[*fixed_gates(limits, metrics), *others, *paired],
+            server=runs[0].server,
+        )
 
     @property
     def suspect_sizes(self) -> set[int]:
@@ -77,6 +85,8 @@ class Standings:
     def in_the_space(self, scored: Scored) -> bool:
         """The configured list competes at any length. The engines' lists do so only within the limits."""
         settings, given = scored.settings, self.default.settings
+        if "graphs" in self._search.space:  # the user has listed these
+            return True
         return (settings.batch_sizes, settings.padding) == (given.batch_sizes, given.padding) or (
             len(settings.batch_sizes) <= self._search.max_graphs and settings.padding in self._search.paddings
         )
@@ -87,7 +97,10 @@ class Standings:
 
     def leader(self) -> Scored:
         """The best that is feasible, or else the closest to it."""
-        return max(self.comparable(), key=lambda scored: (-self.violation(scored), self.values(scored)))
+        return max(self.comparable(), key=self.rank)
+
+    def rank(self, scored: Scored) -> tuple[float, tuple[float, ...]]:
+        return -self.violation(scored), self.values(scored)
 
     def challengers(self) -> list[Scored]:
         feasible = (s for s in self.comparable() if s is not self.default and self.feasible(s))

@@ -39,6 +39,7 @@ def plan_tiles(job: Job[BuiltinBackend], batches: BatchModel) -> TilePlan:
         return TilePlan()
     reasons = {
         "the model has no quantised layer (use model.quantization=mxfp8)": not job.loaded.gemms,
+        "search.only_space is set": config.search.only_space,
         "gemm.backend is native": config.gemm.backend == "native",
         "search.tile_trials is 0": not config.search.tile_trials,
         "this workload has no decode step": not batches.histogram,

@@ -17,6 +17,7 @@ from servetune.tuner.jobs.judge import Judge
 from servetune.tuner.search.sampling.study import Direction, Study
 from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.graph_planner import GraphPlanner
+from servetune.tuner.search.serving.knobs import Knob
 from servetune.tuner.search.serving.size_costs import costs_by_draft_length
 from servetune.tuner.search.serving.space import ServingSpace
 from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
@@ -43,7 +44,9 @@ class ServingSearch:
         judge: Judge,
         standings: Standings,
         choices: Mapping[str, Sequence[Any]],
+        knobs: Sequence[Knob],
     ) -> None:
+        self._ranges = {knob.name for knob in knobs if knob.is_a_range}
         self._job, self._record, self._judge, self._standings = job, record, judge, standings
         self._choices, self._default = choices, standings.default.settings
         self._without_suspects: deque[Settings | None] = deque()  # trials to try again on other graph sizes
@@ -53,12 +56,13 @@ class ServingSearch:
         self.importance: Callable[[], dict[str, float]] = dict
         self.outcomes: dict[Settings, Scored | Failure] = {}  # in the order that they ended
         self.names_of_failed: dict[Settings, str] = {}
+        self.refused: dict[Settings, str] = {}  # before any start, each with the reason
         self.stale: list[tuple[Settings, int | None, Metrics | Failure]] = []  # with their tuned shapes
 
     def run(self, batches: BatchModel, tiles: Tiles) -> None:
         job, search = self._job, self._job.config.search
         self._tiles = tiles
-        if job.backend.capabilities.times_graphs:
+        if job.backend.capabilities.times_graphs and not (search.only_space or "graphs" in search.space):
             if not batches.histogram:
                 job.warn(
                     "no_search",
@@ -94,7 +98,7 @@ class ServingSearch:
 
     def _open_study(self) -> None:
         config, record = self._job.config, self._record
-        self._space = ServingSpace(self._default, self._choices, self.graphs, config.seed)
+        self._space = ServingSpace(self._default, self._choices, self.graphs, config.seed, self._ranges)
         directions: list[Direction] = ["maximize" for _ in OBJECTIVES[config.search.objective]]
         self._study = Study(self._space, directions, config.search.sampler, config.seed)
         # Stale trials must not be ranked with the others in Optuna's own tables either.
@@ -153,7 +157,14 @@ class ServingSearch:
             outcome = stored.outcome
         else:
             outcome = self._job.run_trial(
-                label, "serving", trial, progress, backend, self._patience_s(), keep, gates_of
+                label,
+                "serving",
+                self._to_run(settings),
+                progress,
+                backend,
+                self._patience_s(),
+                keep,
+                gates_of,
             )
         say(f"{label}: {_in_brief(self._score(name, settings, outcome, backend))}")
 
@@ -181,6 +192,9 @@ class ServingSearch:
 
     def _trial(self, settings: Settings) -> Trial:
         return settings.trial(self._job.config, self._tiles)
+
+    def _to_run(self, settings: Settings) -> Trial:
+        return self._trial(settings)
 
     def _patience_s(self) -> float:
         """Under the other objectives a slow trial may still be wanted."""

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from servetune.tuner.analysis.gates import is_fixed
 from servetune.tuner.analysis.objectives import pareto_front, score_of
 from servetune.tuner.base.console import progress_bar
 from servetune.tuner.jobs.job import Job
-from servetune.tuner.jobs.judge import Judge
+from servetune.tuner.jobs.judge import Judge, Judged
 from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.contest import Contest, HeadToHead
-from servetune.tuner.search.serving.knobs import KNOBS, default_settings, knob_choices
+from servetune.tuner.search.serving.knobs import Knob, default_settings, knob_choices
 from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine
 from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.search.serving.tile_plan import TilePlan, plan_tiles
@@ -20,7 +21,7 @@ from servetune.tuner.search.serving.trials import ServingSearch
 from servetune.tuner.search.tiles.trials import as_tiles
 from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.trials.failure import Failure, succeeded
-from servetune.tuner.trials.findings import Gate
+from servetune.tuner.trials.findings import EngineChanges, Gate
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.results.tuning import Verdict
 from servetune.tuner.trials.trial import Trial
@@ -29,26 +30,30 @@ from servetune.tuner.trials.trial import Trial
 class Tuning:
     """Its attributes are whole at any moment, so an interrupted study can be reported."""
 
-    def __init__(self, job: Job[Any], judge: Judge) -> None:
+    confirming_starts: int | None = None  # of each side's server, if its repeats share them
+    _measures_controls = True
+
+    def __init__(self, job: Job[Any], judge: Judge, knobs: Sequence[Knob]) -> None:
         assert job.study
         config, self._job, self._judge = job.config, job, judge
         # A resumed study keeps the knobs that it began with.
-        knobs = [knob for knob in KNOBS if knob.name in job.study.began.knobs]
-        default = default_settings(config, knobs)
+        self.knobs = [knob for knob in knobs if knob.name in job.study.began.knobs]
+        default = default_settings(config, self.knobs)
 
-        def gates_of(trial: Trial, run: Measurement) -> list[Gate]:
-            return [*judge.judge(trial, run, control=True).gates, *search_gates(config.search, default)]
+        def judged(run: Measurement) -> Judged:
+            return judge.judge(job.default, run, control=self._measures_controls)
+
+        def gates_of(_: Trial, run: Measurement) -> list[Gate]:
+            return [*judged(run).gates, *search_gates(config.search, default)]
 
         with progress_bar("Default config") as progress:
             step, name = StudyStep("default"), f"default: {default}"
-            outcome = job.measure_once(step, name, job.default, progress, gates_of=gates_of)
+            outcome = job.measure_once(step, name, self._baseline_trial(), progress, gates_of=gates_of)
             self.baseline = succeeded(outcome, "The default config")
-            self.standings = Standings(
-                config.search, default, judge.judge(job.default, self.baseline, control=True)
-            )
-        self.choices = knob_choices(config, knobs, self.baseline, job.backend.capabilities)
+            self.standings = Standings(config.search, default, judged(self.baseline))
+        self.choices = knob_choices(config, self.knobs, self.baseline, job.backend.capabilities)
         self.batches = BatchModel(config, default, self.choices, self.baseline.steps)
-        self.search = ServingSearch(job, job.study, judge, self.standings, self.choices)
+        self.search = self._open_search()
         self.tile_plan = TilePlan()
         self.front: list[Scored] = []
         self.second_runs: dict[str, Scored | None] = {}  # for the front, by name; None if one failed
@@ -61,7 +66,7 @@ class Tuning:
         self.tile_plan = plan_tiles(job, self.batches)
         self.search.run(self.batches, as_tiles(self.tile_plan.kept, job.given_tiles.tiles))
         default, challengers = standings.default, standings.challengers()
-        is_shortlist = bool(job.given.capabilities.shortlisted_on)
+        is_shortlist = bool(job.given.shortlisted_on)
         if is_shortlist:
             engine.enter_context(moved_to_its_engine(job))
             challengers = distinct_there(job, default, challengers, search.finalists)
@@ -74,6 +79,24 @@ class Tuning:
             runs = succeeded(self._in_turns([default], 1, "confirm")[0], "The default config")
             verdict = "keep_default" if self._passes(default, runs) else "infeasible"
         return verdict, final
+
+    def write_tiles(self, scored: Scored, name: str) -> Path | None:
+        """Its tile table, if it runs our kernels on a GPU."""
+        job, tiles = self._job, scored.trial.tiles
+        if not (job.environment.gpu and job.given.capabilities.runs_our_runtime):
+            return None
+        return job.write_tiles(tiles, dict(set(as_tiles(self.tile_plan.kept, ())) & set(tiles)), name)
+
+    def changes_to(self, winner: Scored) -> EngineChanges | None:
+        return None
+
+    def _baseline_trial(self) -> Trial:
+        return self._job.default
+
+    def _open_search(self) -> ServingSearch:
+        job = self._job
+        assert job.study
+        return ServingSearch(job, job.study, self._judge, self.standings, self.choices, self.knobs)
 
     def on_fresh_runs(self, side: Scored, runs: Sequence[Measurement]) -> Scored:
         """An engine may have faults that our runtime has not, so its acceptance is tested anew."""

@@ -1,5 +1,6 @@
 """What a study leaves in its folder: best.yaml, the front's configs, their tile tables and the result."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from servetune.tuner.jobs.judge import Judge, Judged
 from servetune.tuner.search.serving.contest import HeadToHead
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.tuning import Tuning
-from servetune.tuner.search.tiles.trials import as_tiles
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.findings import BindingLimit
 from servetune.tuner.trials.measurement import Measurement
@@ -65,6 +65,7 @@ class WriteUp:
             job.relabel(backend=run.environment.backend, shortlist=job.environment.backend)
             job.tracked.tag("environment.backend", run.environment.backend)
         winner = winner if interrupted else tuning.fresh.get(winner, winner)
+        self._warn_of_precision(winner)
         confirmation = self._confirmation(final) if final else None
 
         run_folder.clear(job.config.out)
@@ -96,19 +97,35 @@ class WriteUp:
             copy_gb_s=tuning.tile_plan.copy_gb_s,
             importance=tuning.search.importance(),
             trials=[*self._trials(), *self._stale_trials()],
+            server_starts=job.study.starts(),
+            changes=tuning.changes_to(winner) if verdict == "improved" or interrupted else None,
+            refused=[
+                _failed(settings, Failure(why), None) for settings, why in tuning.search.refused.items()
+            ],
         )
         job.conclude(result, [*files, *judged_files])
         return result
 
     def _write(self, name: str, scored: Scored, caveat: str | None = None) -> list[Path]:
         """A config, and its tile table if it runs our kernels on a GPU."""
-        job, trial, table = self.job, scored.trial, None
-        if job.environment.gpu and job.given.capabilities.runs_our_runtime:
-            table = "tiles.json" if name == "best" else f"{name}-tiles.json"
-        text = best_yaml(trial.config, job.given, table, name, caveat, scored.settings.changes())
-        file = write(job.config.out / f"{name}.yaml", text)
-        tuned_here = dict(set(as_tiles(self.tuning.tile_plan.kept, ())) & set(trial.tiles))
-        return [file, job.write_tiles(trial.tiles, tuned_here, table)] if table else [file]
+        job, table = (
+            self.job,
+            self.tuning.write_tiles(scored, "tiles.json" if name == "best" else f"{name}-tiles.json"),
+        )
+        config, changes = scored.trial.config, scored.settings.changes()
+        text = best_yaml(config, job.given, table.name if table else None, name, caveat, changes)
+        return [write(job.config.out / f"{name}.yaml", text), *([table] if table else [])]
+
+    def _warn_of_precision(self, winner: Scored) -> None:
+        keys = [key for key in winner.settings.changes() if re.search("dtype|quantization", key)]
+        if keys and not any(
+            re.search("accuracy|agreement", gate.name) and gate.is_a_test for gate in winner.gates
+        ):
+            self.job.warn(
+                "precision_untested",
+                f"best.yaml changes {', '.join(keys)}, which changes the model's answers, and no gate has "
+                "tested its accuracy. Set gates.min_logit_agreement or gates.min_gsm8k_accuracy.",
+            )
 
     def _binding(self) -> BindingLimit | None:
         contenders = (self.tuning.fresh.get(scored, scored) for scored in self.tuning.standings.comparable())
@@ -155,7 +172,8 @@ class WriteUp:
     def _confirmation(self, final: HeadToHead[Scored, Measurement]) -> Confirmation:
         def side(scored: Scored, runs: Sequence[Measurement]) -> ConfirmedSide:
             scores = [score_of(self.job.config.search.objective, run) for run in runs]
-            return ConfirmedSide(**self._described(self.tuning.on_fresh_runs(scored, runs)), repeats=scores)
+            described = self._described(self.tuning.on_fresh_runs(scored, runs))
+            return ConfirmedSide(**described, repeats=scores, starts=self.tuning.confirming_starts)
 
         default = side(self.tuning.standings.default, final.default_runs)
         return Confirmation(
@@ -171,9 +189,11 @@ class WriteUp:
             "feasible": self.tuning.standings.feasible(scored),
             "in_space": self.tuning.standings.in_the_space(scored),
             "failed_gates": [gate.name for gate in scored.gates if not gate.passed],
+            "live": scored.server and scored.server.is_live,
+            "took_s": scored.server and scored.server.took_s,
         }
 
 
-def _failed(settings: Settings, failure: Failure, name: str, stale: bool | None = None) -> FailedTrial:
+def _failed(settings: Settings, failure: Failure, name: str | None, stale: bool | None = None) -> FailedTrial:
     reason = {"pruned" if failure.pruned else "failure": failure.reason}
     return FailedTrial.model_validate(settings.plain() | reason | {"name": name, "stale": stale})

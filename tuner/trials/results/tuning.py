@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import GraphsConfig
-from servetune.tuner.trials.findings import BindingLimit, Gain, Metrics
+from servetune.tuner.trials.findings import BindingLimit, EngineChanges, Gain, Metrics
 from servetune.tuner.trials.results.base import Stored, optional
 from servetune.tuner.trials.results.benchmarks import TunedTile
 from servetune.tuner.trials.results.serving import ServingResult
@@ -33,6 +33,8 @@ class ScoredTrial(StoredSettings):
     in_space: bool
     failed_gates: list[str]
     stale: bool | None = optional()  # measured with other code, so it has no part in the verdict
+    live: bool | None = optional()  # on a server that was started with other settings
+    took_s: float | None = optional()  # on a started server, with its start
 
 
 class FailedTrial(StoredSettings):
@@ -48,6 +50,7 @@ class ParetoPoint(ScoredTrial):
 
 class ConfirmedSide(ScoredTrial):
     repeats: list[float]
+    starts: int | None = optional()  # of a server, each with as many of the repeats
 
 
 class Confirmation(Stored):
@@ -104,6 +107,9 @@ class TuneResult(ServingResult):
     copy_gb_s: float | None
     importance: dict[str, float]
     trials: list[Annotated[ScoredTrial | FailedTrial, Field(union_mode="left_to_right")]]
+    server_starts: int = 0  # in all commands of the study
+    changes: EngineChanges | None = optional()  # from the baseline to the winner, for a started server
+    refused: Sequence[FailedTrial] = ()  # by the engine's argument code, so they cost no trial
 
     @property
     def is_sound(self) -> bool:

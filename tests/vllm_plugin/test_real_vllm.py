@@ -1,0 +1,121 @@
+"""A real vLLM 0.36 on the CPU, started from our export. `make test-vllm` installs it and runs this."""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from folders import SUPPORT
+from servetune.runtime.base.errors import BadInput
+from servetune.tuner.backends.base import BackendRequest
+from servetune.tuner.backends.servers.backend import ServerBackend
+from servetune.tuner.backends.table import capabilities_of
+from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.trial import SharedServer, Trial
+from servetune.vllm_plugin import LIVE_PATH
+from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
+from tiny_heads import PROMPTS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]
+
+ON_A_CPU = {
+    "PYTHONPATH": str(SUPPORT / "vllm_on_cpu"),
+    **dict.fromkeys(("TORCHDYNAMO_DISABLE", "OMP_NUM_THREADS", "VLLM_NO_USAGE_STATS", "HF_HUB_OFFLINE"), 1),
+    **{"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
+}
+FLAGS = {
+    "enforce-eager": True,
+    "kv-cache-memory-bytes": 50_000_000,
+    "compilation-config.custom_ops": ["none"],
+}
+
+
+@pytest.fixture
+def config(configs, tmp_path):
+    Path("p.jsonl").write_text(
+        "".join(json.dumps({"prompt_token_ids": (p * 9)[:40]}) + "\n" for p in PROMPTS[:2])
+    )
+    (config,) = configs(
+        *(
+            "backend=vllm",
+            f"backend.command={os.environ['SERVETUNE_TEST_VLLM']} serve",
+            "backend.version=0.36.0",
+        ),
+        *("workload.path=p.jsonl", "workload.max_tokens=6", "workload.ignore_eos=true", "workload.warm_up=0"),
+        *("engine.max_batch=4", "engine.prefill_chunk=240", "kv.page_size=32", "kv.memory_fraction=0.2"),
+        *("graphs.batch_sizes=[]", "out=run"),
+    )
+    flags = FLAGS | {"dtype": "float32", "max-model-len": 256}
+    return config.changed(
+        {"backend.args": flags, "backend.env": ON_A_CPU | {"VLLM_CACHE_ROOT": str(tmp_path)}}
+    )
+
+
+@pytest.fixture
+def backend(config):
+    with closing(ServerBackend(BackendRequest(config, "cpu"), capabilities_of(config.backend))) as opened:
+        opened.load_once(config)
+        yield opened
+
+
+def test_its_own_argument_code_refuses_what_cannot_start(backend, config):
+    assert backend.refusal(config) is None
+    assert "max_num_seqs" in backend.refusal(config.changed({f"backend.args.{TOKENS}": 2}))
+    assert "fp7" in backend.refusal(config.changed({"backend.args.kv-cache-dtype": "fp7"}))
+    with pytest.raises(BadInput, match="Did you mean stream-interval"):
+        backend.check_flags(config.changed({"backend.args.stream-intervall": 2}), "backend.args")
+    assert backend.starts == 0
+
+
+def test_live_changes_show_in_its_counters(backend, config):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def url():
+        (port,) = (
+            line.split()[1]
+            for line in Path("run/servers/0/vllm.yaml").read_text().splitlines()
+            if line.startswith("port")
+        )
+        return f"http://127.0.0.1:{port}"
+
+    def counter(name):
+        families = text_string_to_metric_families(opener.open(f"{url()}/metrics").read().decode())
+        return sum(
+            sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}"
+        )
+
+    def run(limits):
+        outcome = backend.measure(Trial(config, server=SharedServer(config, limits)), lambda _: None)
+        assert isinstance(outcome, Measurement), outcome
+        return outcome
+
+    def rise(limits, *names):
+        before = list(map(counter, names))
+        assert [request.output_token_ids for request in run(limits).requests] == answers
+        return [counter(name) - was for name, was in zip(names, before, strict=True)]
+
+    first = run({})
+    answers = [request.output_token_ids for request in first.requests]
+    assert first.server.limits.started == {SEQUENCES: 4, TOKENS: 256, LONG_PREFILL: 0, DRAFT_LENGTH: 3}
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        opener.open(url() + LIVE_PATH, b"{}")
+
+    drafts = "spec_decode_num_drafts_total", "spec_decode_num_draft_tokens_total"
+    rounds, drafted = rise({DRAFT_LENGTH: 1}, *drafts)
+    assert drafted == rounds > 0
+    rounds, drafted = rise({}, *drafts)
+    assert drafted > 2 * rounds
+
+    # Without drafts a step makes one token of each running request, and a prompt's chunks come before it.
+    plain = {DRAFT_LENGTH: 0}
+    (together,), (in_turn,) = (
+        rise(plain | more, "iteration_tokens_total_count") for more in ({}, {SEQUENCES: 1})
+    )
+    assert (together <= 8, in_turn) == (True, 12)
+    assert rise(plain | {TOKENS: 8}, "iteration_tokens_total_count")[0] >= together + 4
+    assert backend.starts == 1

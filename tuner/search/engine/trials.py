@@ -1,0 +1,153 @@
+"""The order of an engine's trials. A start takes minutes and a live trial seconds, so starts are used up."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from servetune.tuner.base.console import say
+from servetune.tuner.search.engine.gemm import OurGemm
+from servetune.tuner.search.engine.starts import Starts
+from servetune.tuner.search.serving.standings import Scored
+from servetune.tuner.search.serving.trials import ServingSearch
+from servetune.tuner.trials.failure import Failure
+from servetune.tuner.trials.settings import Settings, StudyKnob
+from servetune.tuner.trials.trial import SharedServer, Trial
+
+_FIRST_STARTS_SHARE = 0.6  # of the trials, if other starts are to follow
+_WORTH_A_RESTART = 0.85  # the running server's best, as a share of the leader's
+_MOST_REFUSALS = 200
+
+
+class EngineSearch(ServingSearch):
+    def __init__(self, *arguments: Any, starts: Starts, gemm: OurGemm) -> None:
+        super().__init__(*arguments)
+        self._starts, self._gemm = starts, gemm
+        self._failed_starts: list[dict[str, Any]] = []  # each holds values that do not start together
+
+    def last_server(self) -> SharedServer:
+        return self._starts.server_for(next(reversed(self.outcomes), self._default))
+
+    def _candidates(self) -> Iterator[tuple[str, Settings]]:
+        job, plan = (
+            self._job,
+            chain(self._on_the_baselines_server(), self._other_starts(), self._around_the_best()),
+        )
+        while len(self.outcomes) < job.config.search.trials and job.budget_spent() < 1:
+            settings = next((each for each in plan if self._is_open(each)), None)
+            if settings is None or len(self.refused) >= _MOST_REFUSALS:
+                return
+            self._study.tried.add(settings)
+            if refusal := job.backend.refusal(settings.applied_to(job.config)):
+                self.refused[settings] = refusal
+                say(f"Left out {settings}: {refusal}.")
+            else:
+                yield f"trial {len(self.outcomes)}", settings
+
+    def _on_the_baselines_server(self) -> Iterator[Settings]:
+        trials = self._job.config.search.trials
+        later = sum(len(self._space.first_values(knob.name)) for knob in self._starts.restarting)
+        most = min(math.ceil(_FIRST_STARTS_SHARE * trials), trials - later) if later else trials
+        for settings in self._live_changes(self._default):
+            if len(self.outcomes) >= most:
+                return
+            if self._starts.fits_the_baselines_server(settings):
+                yield settings
+
+    def _other_starts(self) -> Iterator[Settings]:
+        for knob in self._starts.restarting:
+            for value in self._space.first_values(knob.name):
+                if not any(tried[knob.name] == value for tried in self.outcomes):
+                    yield self._standings.leader().settings.with_values({knob.name: value})
+
+    def _around_the_best(self) -> Iterator[Settings]:
+        """On the server that runs, unless it is far behind. Then anywhere."""
+        leader = self._standings.leader()
+        here = self._best_in(self._starts.group_of(next(reversed(self.outcomes))))
+        is_close = (
+            here and self._standings.values(here)[0] >= _WORTH_A_RESTART * self._standings.values(leader)[0]
+        )
+        group = self._starts.group_of((here if here and is_close else leader).settings)
+        yield from (
+            sorted(self._live_changes(group), key=self._needs_a_start)
+            if group == self._default
+            else self._live_changes(group)
+        )
+        yield from self._sampled(
+            {knob.name: group[knob.name] for knob in self._starts.restarting}, self._runs_here
+        )
+        yield from self._sampled({}, lambda _: True)
+
+    def _live_changes(self, group: Settings) -> Iterator[Settings]:
+        """One knob at a time, each from the best so far."""
+        for knob in self._starts.live:
+            for value in (*self._space.first_values(knob.name), knob.default):
+                best = self._best_in(group)
+                yield (best.settings if best else group).with_values({knob.name: value})
+
+    def _sampled(self, pinned: dict[str, Any], allows: Callable[[Settings], bool]) -> Iterator[Settings]:
+        def is_wanted(settings: Settings) -> bool:
+            return self._is_open(settings) and allows(settings)
+
+        while settings := self._space.nearest_wanted(self._study.sample(), is_wanted, pinned):
+            yield settings
+
+    def _runs_here(self, settings: Settings) -> bool:
+        return not self._needs_a_start(settings)
+
+    def _needs_a_start(self, settings: Settings) -> bool:
+        last = next(reversed(self.outcomes))
+        fits = self._starts.fits_the_baselines_server
+        return self._starts.group_of(settings) != self._starts.group_of(last) or fits(settings) != fits(last)
+
+    def _best_in(self, group: Settings) -> Scored | None:
+        members = (s for s in self._standings.comparable() if self._starts.group_of(s.settings) == group)
+        return max(members, key=self._standings.rank, default=None)
+
+    def _is_open(self, settings: Settings) -> bool:
+        return settings not in self._study.tried and not any(
+            all(settings[name] == value for name, value in values.items()) for values in self._failed_starts
+        )
+
+    def _tell(self, settings: Settings, outcome: Scored | Failure) -> Scored | Failure:
+        if isinstance(outcome, Failure) and outcome.of_a_start:
+            self._learn_from_a_failed_start(settings)
+        return super()._tell(settings, outcome)
+
+    def _learn_from_a_failed_start(self, settings: Settings) -> None:
+        """The blame falls on what sets it apart from the nearest trial that did start."""
+        starts = self._starts
+        if starts.may_raise_limits and self._has_raised_limits(settings):
+            starts.may_raise_limits = False
+            return
+        knobs: list[StudyKnob] = list(settings.knobs if not starts.may_raise_limits else starts.restarting)
+        differences = (
+            {
+                knob.name: settings[knob.name]
+                for knob in knobs
+                if settings[knob.name] != scored.settings[knob.name]
+            }
+            for scored in self._standings.scored
+        )
+        if blamed := min(differences, key=len):
+            self._failed_starts.append(blamed)
+
+    def _has_raised_limits(self, settings: Settings) -> bool:
+        started_as = self._starts.server_for(settings).config
+        own = (each.applied_to(self._job.config) for each in (settings, self._starts.group_of(settings)))
+        return started_as not in own
+
+    def _trial(self, settings: Settings) -> Trial:
+        """Every trial has the baseline's prompts, and its server loads its own weights."""
+        return Trial(self._gemm.with_tiles(settings.applied_to(self._job.config)), base=self._job.config)
+
+    def _to_run(self, settings: Settings) -> Trial:
+        return self.on_its_shared_server(settings)
+
+    def on_its_shared_server(self, settings: Settings) -> Trial:
+        trial, server = self._trial(settings), self._starts.server_for(settings)
+        self._gemm.tune_tiles_for(trial.config)
+        if server.limits and self._job.backend.refusal(server.config):
+            server = SharedServer(settings.applied_to(self._job.config))
+        return replace(trial, server=replace(server, config=self._gemm.with_tiles(server.config)))
