@@ -103,3 +103,20 @@ def test_bad_arguments_are_named(tmp_path):
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.gpu
+def test_two_streams_can_run_the_kernel_at_once(device):
+    """So narrow a layer splits K, and its launches count their parts."""
+    layers = [
+        ops.MXFP8Linear(*ops.quantize(torch.randn(256, 16384, device=device).bfloat16())) for _ in range(2)
+    ]
+    x = torch.randn(4, 16384, device=device).bfloat16()
+    wanted, streams, got = [layer(x) for layer in layers], [torch.cuda.Stream() for _ in layers], []
+    torch.cuda.synchronize()
+    for stream, layer in zip(streams, layers, strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(500_000_000)  # so that both queues are full before either starts
+            got.append([layer(x) for _ in range(200)])
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, right) for outs, right in zip(got, wanted, strict=True) for out in outs)

@@ -25,6 +25,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from mock_quirks import with_quirk
 from mock_scheduler import MockScheduler
+from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, TILES_VARIABLE
 
 # Some of each engine's, and one that servetune has never heard of.
 FLAGS = """tensor-parallel-size gpu-memory-utilization max-num-seqs max-num-batched-tokens
@@ -290,6 +291,8 @@ def main():
     engine.settings = config | {flag: value for flag, value in named.items() if value is not None}
     for failure in (effect for effect in engine.effects() if isinstance(effect, str)):
         sys.exit(f"(Worker pid=7) ERROR {failure}\nRuntimeError: Failed. See root cause above.")
+    if os.environ.get(GEMM_VARIABLE) and engine.settings.get("quantization") == "mxfp8":
+        print(GEMM_MARK, Path(os.environ[TILES_VARIABLE]).read_text(), flush=True)
     time.sleep(behaviour.start_s)
     address = {"host": given.host or config["host"], "port": int(given.port or config["port"])}
     web.run_app(engine.app(), **address, shutdown_timeout=0.1)

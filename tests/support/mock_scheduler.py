@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from aiohttp import web
 
-from servetune.vllm_plugin import SECRET_HEADER, SECRET_VARIABLE
 from servetune.vllm_plugin.limits import LONG_PREFILL, SEQUENCES, TOKENS, Limits, Refused
+from servetune.vllm_plugin.names import SECRET_HEADER, SECRET_VARIABLE
 
 
 def scheduler_of(release, sequences=1024, tokens=8192, threshold=0, drafts=0, unfinished=lambda: 0):
@@ -26,6 +26,7 @@ def scheduler_of(release, sequences=1024, tokens=8192, threshold=0, drafts=0, un
 
 class MockScheduler:
     def __init__(self, settings, release, unfinished):
+        self._gemms = [[4096, 4096, 2]] if settings.get("quantization") == "mxfp8" else []
         defaults = {SEQUENCES: 1024, TOKENS: 8192, LONG_PREFILL: 0}
         given = (int(settings.get(flag, default)) for flag, default in defaults.items())
         self._scheduler, self._release, self._limits = (
@@ -49,4 +50,4 @@ class MockScheduler:
             self._limits.set(await request.json())
         except Refused as refusal:
             return web.json_response({"refusal": str(refusal)})
-        return web.json_response({"started": self._limits.started})
+        return web.json_response({"started": self._limits.started, "gemms": self._gemms})

@@ -9,16 +9,16 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from mock_scheduler import scheduler_of
-from servetune.vllm_plugin import LIVE_PATH, SECRET_HEADER, route
+from servetune.vllm_plugin import route
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS, Limits, Refused
+from servetune.vllm_plugin.names import LIVE_PATH, SECRET_HEADER
 
 
 def test_nothing_is_imported_unless_it_is_asked_for():
-    code = "import sys, servetune.vllm_plugin as p; p.register(); print(*sys.modules)"
+    code = "import sys, servetune.vllm_plugin.entry as p; p.register(); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert [name for name in imported if name.startswith(("servetune.", "torch", "vllm"))] == [
-        "servetune.vllm_plugin"
-    ]
+    loaded = {name for name in imported if name.startswith(("servetune.", "torch", "vllm"))}
+    assert loaded == {f"servetune.vllm_plugin{name}" for name in ("", ".entry", ".names")}
 
 
 @pytest.mark.parametrize(("release", "running"), [("0.26.0", 8), ("0.36.0", 1024)])

@@ -17,8 +17,8 @@ from servetune.tuner.backends.servers.backend import ServerBackend
 from servetune.tuner.backends.table import capabilities_of
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.trial import SharedServer, Trial
-from servetune.vllm_plugin import LIVE_PATH
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
+from servetune.vllm_plugin.names import LIVE_PATH
 from tiny_heads import PROMPTS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]

@@ -30,7 +30,7 @@ from servetune.tuner.exports.heads import servable_head
 from servetune.tuner.exports.source import Source, exportable
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.invocation import Invocation
-from servetune.vllm_plugin import TILES_VARIABLE
+from servetune.vllm_plugin.names import TILES_VARIABLE
 
 PROVENANCE_FORMAT = 1
 _TILES_FILE = "tiles.json"  # launch.sh starts the server in its own folder

@@ -12,7 +12,7 @@ from servetune.tuner.exports.engines import EXPORTERS
 from servetune.tuner.exports.own_settings import variables_of, words_of
 from servetune.tuner.exports.source import Source
 from servetune.tuner.exports.variables import read_by
-from servetune.vllm_plugin import GEMM_VARIABLE, is_on
+from servetune.vllm_plugin.names import GEMM_VARIABLE, is_on
 
 
 def as_started(export: Export, exporter: Exporter, version: Version, source: Source) -> Export:

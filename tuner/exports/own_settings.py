@@ -10,7 +10,7 @@ from typing import Any
 from servetune.tuner.base.secrets import stand_ins
 from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.deployment import Export, Exporter, Program
-from servetune.vllm_plugin import TILES_VARIABLE
+from servetune.vllm_plugin.names import TILES_VARIABLE
 
 _CAVEATS_ON_THE_MODEL = ("model.", "draft.", "draft:", "MiniMax-M3")
 

@@ -10,7 +10,7 @@ from servetune.tuner.stores.results import holds_a_sweep, read_result
 from servetune.tuner.trials.findings import Metrics
 from servetune.tuner.trials.results.serving import ComparedSide, CompareResult, ServingResult
 from servetune.tuner.trials.results.tuning import TuneResult
-from servetune.vllm_plugin import TILES_VARIABLE
+from servetune.vllm_plugin.names import TILES_VARIABLE
 
 _CPU_WARNING = (
     "This config was measured on a CPU. Its graph sizes, draft length and limits do not carry over to a GPU. "

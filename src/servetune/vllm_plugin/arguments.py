@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stderr
 from typing import Any, NoReturn
 
-from servetune.vllm_plugin import ANSWER_MARK
+from servetune.vllm_plugin.names import ANSWER_MARK
 
 
 def answer_questions() -> NoReturn:

@@ -11,7 +11,7 @@ from vllm.platforms import PlatformEnum, current_platform
 
 from servetune import __version__, ops
 from servetune.kernels.formats.mxfp8 import BLOCK
-from servetune.vllm_plugin import GEMM_MARK, GEMM_VARIABLE
+from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE
 
 _OLDEST_CAPABILITY = 80
 _CHECKED_ROWS, _MOST_ERROR = 16, 1e-2

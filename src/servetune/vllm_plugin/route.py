@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from servetune.vllm_plugin import LIVE_PATH, SECRET_HEADER
+from servetune.vllm_plugin.names import LIVE_PATH, SECRET_HEADER
 
 _App = Callable[[Any, Any, Any], Awaitable[None]]
 

@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from folders import ROOT
 from servetune.tuner.base.text import flatten, quoted
+from servetune.tuner.config.tree import OPEN_SECTIONS
 from servetune.tuner.config.validation import EXPECTED
 
 CONF = files("servetune.conf")
@@ -63,7 +64,7 @@ CONF = files("servetune.conf")
         (["backend=sglang", "fault=drop_draft_kv"], ["fault: only the built-in runtime"]),
         (["graphs=3"], ["graphs"]),
         (["~graphs.padding"], ["graphs.padding is missing"]),
-        (["format=2"], ["newer servetune"]),
+        (["format=3"], ["newer servetune"]),
         (["graphs.batch_sizes=1,2"], ["Ambiguous", "as a list"]),
         (["graphs.batch_sizes=[1,"], ["The config cannot be read"]),
         (["seed=${nowhere}"], ["nowhere"]),
@@ -133,7 +134,7 @@ def test_the_kv_calculator_on_minimax_m3s_heads(servetune):
 def test_every_key_has_a_default_and_is_documented():
     defaults = yaml.safe_load(CONF.joinpath("base.yaml").read_text())
     del defaults["hydra"]
-    assert set(flatten(defaults)) == set(EXPECTED)
+    assert {*flatten(defaults), *(section.rstrip(".") for section in OPEN_SECTIONS)} == set(EXPECTED)
     manual = (ROOT / "docs/configuration.md").read_text()
     assert set(EXPECTED) - set(re.findall(r"`([\w.]+)`", manual)) == set()
 

@@ -3,15 +3,20 @@
 import json
 import os
 import subprocess
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import yaml
+from sqlalchemy import select, update
 
 import forked
 from server_fixtures import COMMAND, started
 from servetune.tuner.analysis.gain import gain_over_starts
+from servetune.tuner.stores.database import Database
+from servetune.tuner.stores.tables import studies
 
 # Each effect is several times the noise of a busy machine.
 SMALL = ["workload.requests=4", "workload.max_tokens=2", "search.confirm_repeats=2", "search.finalists=1"]
@@ -145,6 +150,47 @@ def test_our_runtimes_keys_make_its_export_the_base(ask, result):
     found = result("run")
     assert (best()["base"], found["server_starts"]) == ("export", 1 + 4)
     assert [(trial["max_batch"], trial["live"]) for trial in found["trials"]] == [(64, False), (2, True)]
+
+
+@pytest.mark.thorough
+def test_our_gemm_contends_on_tiles_for_the_engines_shapes_and_is_exported(
+    ask, modelled, result, servetune, monkeypatch
+):
+    gpu = SimpleNamespace(id="0", name="Modelled GPU")
+    monkeypatch.setattr("servetune.tuner.backends.servers.backend.visible_gpus", lambda: [gpu])
+    modelled.set(device=gpu.name)
+    engine = started(step_s=1, effects={"SERVETUNE_VLLM_GEMM=1": 0.2}, release="0.26.0")
+    ask("tune", *engine, *SMALL, "model.quantization=mxfp8", "search.tile_trials=2", "search.trials=3")
+    found, table = result("run"), Path("run/tiles.json").read_text()
+    assert (best()["env"], found["warnings"]) == ({"SERVETUNE_VLLM_GEMM": 1}, [])
+    assert [(tile["shape"]["m"], tile["shape"]["n"]) for tile in found["tiles"]] == [(4, 4096)]
+    assert table in Path(f"run/servers/{found['server_starts'] - 2}/server.log").read_text()
+
+    assert (
+        "pip install --no-deps"
+        in servetune("export", "export.from=run", "export.target=vllm", "out=x").stderr
+    )
+    assert "SERVETUNE_VLLM_GEMM=1 SERVETUNE_VLLM_TILES=tiles.json exec" in Path("x/launch.sh").read_text()
+    assert Path("x/tiles.json").read_text() == table
+    again = ["measure", "--config-dir", "run", "--config-name", "best"]
+    assert (servetune(*again, "out=again").code, result("again")["warnings"]) == (0, [])
+    servetune(*again, "model.quantization=none", "out=plain")
+    assert [warning["code"] for warning in result("plain")["warnings"]] == ["gemm_unused"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["mine", "null"])
+def test_a_study_from_before_search_where_goes_on_as_a_shortlist(name, ask, modelled, result):
+    arguments = ["model.path=model", *started(), "search.trials=2", *SMALL[2:], f"search.study={name}"]
+    modelled("tune", *arguments, "format=1")
+    with closing(Database(Path("servetune-home").resolve())) as database:
+        ((conditions,),) = database.read(select(studies.c.conditions))
+        for key in ("search.where", "search.only_space", "backend.base", "the server's environment"):
+            del conditions["settings"][key]
+        database.write(update(studies).values(conditions=conditions, finished=False))
+    calls = modelled.entries(), starts()
+    modelled("tune", *arguments, "out=run")
+    assert (result("run")["environment"]["shortlist"], (modelled.entries(), starts())) == ("builtin", calls)
 
 
 @pytest.mark.parametrize(

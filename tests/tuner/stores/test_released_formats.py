@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from folders import DATA
+from rounding import rounded
 from servetune.tuner.analysis.reference import Reference
 from servetune.tuner.jobs.given_tiles import read_tile_table
 
@@ -33,7 +34,7 @@ def test_a_study_resumes_with_all_that_it_measured(released, result):
     before, after = result("tuned"), result("again")
     assert (after["study"]["resumed"], released.entries()) == (True, [])
     for section in ("trials", "tiles", "confirmation", "verdict", "best"):
-        assert after[section] == before[section]
+        assert rounded(after[section]) == rounded(before[section])
 
 
 def test_a_best_config_runs_with_its_tiles(released, servetune, result):

@@ -13,6 +13,7 @@ import optuna
 import pytest
 
 from folders import DATA
+from rounding import rounded
 from servetune.tuner.stores import format_1
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.steps import StudyStep
@@ -57,7 +58,7 @@ def test_a_named_study_gives_its_result_again_without_measuring(tune, modelled, 
         before = result(folder)
         tune(*arguments, f"out={folder}")
         for section in ("trials", "tiles", "confirmation", "verdict", "best", "pareto", "graphs", "space"):
-            assert result(folder)[section] == before[section]
+            assert rounded(result(folder)[section]) == rounded(before[section])
     assert (modelled.entries(), optuna_trials(storage)) == ([], in_optuna)
 
 

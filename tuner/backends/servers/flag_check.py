@@ -21,7 +21,7 @@ from servetune.tuner.exports.engines import EXPORTERS
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.dialogue import Dialogue
 from servetune.tuner.processes.worker import Worker, WorkerFault
-from servetune.vllm_plugin import ANSWER_MARK, QUESTIONS_VARIABLE
+from servetune.vllm_plugin.names import ANSWER_MARK, QUESTIONS_VARIABLE
 
 _LONGEST_WAIT_S = 240  # an engine's imports take most of a minute, and longer the first time
 _LONGEST_REFUSAL = 400

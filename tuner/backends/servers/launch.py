@@ -34,7 +34,7 @@ from servetune.tuner.exports.own_settings import variables_of
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.keeper import Keeper
 from servetune.tuner.processes.worker import Worker
-from servetune.vllm_plugin import GEMM_VARIABLE, SECRET_VARIABLE, is_on
+from servetune.vllm_plugin.names import GEMM_VARIABLE, SECRET_VARIABLE, is_on
 
 
 def version_to_start(config: Config) -> Version:

@@ -6,7 +6,7 @@ from typing import Any
 
 from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault
 from servetune.tuner.trials.measurement import LiveLimits
-from servetune.vllm_plugin import LIVE_PATH, SECRET_HEADER
+from servetune.vllm_plugin.names import LIVE_PATH, SECRET_HEADER
 
 _ATTEMPTS, _PAUSE_S = 20, 0.25  # for the requests that a pruned or failed trial has left to end
 

@@ -19,7 +19,7 @@ def with_our_plugin(environment: Mapping[str, str]) -> Iterator[dict[str, str]]:
             f"Metadata-Version: 2.1\nName: servetune\nVersion: {servetune.__version__}\n"
         )
         (record / "entry_points.txt").write_text(
-            "[vllm.general_plugins]\nservetune = servetune.vllm_plugin:register\n"
+            "[vllm.general_plugins]\nservetune = servetune.vllm_plugin.entry:register\n"
         )
         changed = {"PYTHONPATH": os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))}
         if "VLLM_PLUGINS" in environment:  # it loads no plugin that this leaves out

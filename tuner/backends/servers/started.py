@@ -19,7 +19,7 @@ from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import LiveLimits, Measurement, ServerUse
 from servetune.tuner.trials.trial import SharedServer, Trial
-from servetune.vllm_plugin import GEMM_MARK, GEMM_VARIABLE
+from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE
 
 Work = Callable[[Endpoint], Awaitable[Measurement | Failure]]
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from servetune.tuner.base.fields import Frozen, Name, Release, Seconds, whole
 from servetune.tuner.base.secrets import concealed
 from servetune.tuner.config.sections.engine_settings import EngineFlags, EngineVariables
-from servetune.vllm_plugin import GEMM_VARIABLE, is_on
+from servetune.vllm_plugin.names import GEMM_VARIABLE, is_on
 
 
 def _without_secrets(words: str) -> str:

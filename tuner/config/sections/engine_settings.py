@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.text import flatten
 from servetune.tuner.config.tree import Tree
-from servetune.vllm_plugin import GEMM_VARIABLE, is_on
+from servetune.vllm_plugin.names import GEMM_VARIABLE, is_on
 
 _FLAG = re.compile(r"[A-Za-z][\w-]*")
 _SET_BY_SERVETUNE = {

@@ -10,8 +10,8 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.deployment import release
 from servetune.tuner.search.serving.knobs import KNOBS, Knob
 from servetune.tuner.trials.measurement import Measurement
-from servetune.vllm_plugin import GEMM_VARIABLE
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
+from servetune.vllm_plugin.names import GEMM_VARIABLE
 
 Values = Callable[[Config, Measurement], Iterable[Any]]
 
