@@ -32,6 +32,10 @@ _IMPORTS = {
         "transformers.tokenization_utils_tokenizers",
     ],
     "modelled_host": ["modelled_host"],
+    **{
+        f"servetune.tuner.processes.{name}": ["servetune.tuner.processes.loop"]
+        for name in ("keeper", "dialogue")
+    },
 }
 _READ_AT_IMPORT = ("CUDA_", "HF_", "OMP_", "PYTHON", "TRANSFORMERS_", "TRITON_INTERPRET")
 _servers = {}

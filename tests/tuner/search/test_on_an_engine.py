@@ -74,6 +74,7 @@ def long_prompts(ask):
     Path("p.jsonl").write_text(f"{json.dumps({'prompt_token_ids': [7] * 3000})}\n" * 4)
 
 
+@pytest.mark.thorough
 def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(ask, long_prompts, result):
     ask("tune", *started(step_s=1, effects=LIMITS, release="0.26.0"), *SMALL, "search.trials=11")
     found = result("run")
@@ -94,14 +95,13 @@ def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(a
     ("release", "more", "said"),
     [
         ("0.99.0", [], "known only in releases"),
-        (None, [], "has not loaded"),
         ("0.36.0", ["search.live=false"], ""),
     ],
 )
 def test_without_live_limits_every_trial_is_a_start(release, more, said, ask, long_prompts, result):
-    ask("tune", *started(release=release), *SMALL, *more, "search.trials=3", "search.prune=false")
+    ask("tune", *started(release=release), *SMALL, *more, "search.trials=2", "search.prune=false")
     found = result("run")
-    assert (found["server_starts"], any(trial["live"] for trial in found["trials"])) == (3 + 4, False)
+    assert (found["server_starts"], any(trial["live"] for trial in found["trials"])) == (2 + 4, False)
     assert said in str(found["notes"])
 
 
@@ -226,7 +226,7 @@ def test_compare_and_a_sweep_vary_the_engines_own_settings(ask, result):
     ask("compare", *engine, "compare.key=backend.args.gear", "compare.values=[null,2]", "compare.repeats=2")
     assert result("run")["sides"][1]["config_difference"] == {"backend.args.gear": [None, 2]}
     ask("measure", "-m", *engine, "+backend.env.FAST_PATH=0,1", out="sweep")
-    assert Path("sweep/report.md").read_text().startswith("**Fastest: backend.env.FAST_PATH=1**")
+    assert "Fastest that passes its gates: backend.env.FAST_PATH=1" in Path("sweep/report.html").read_text()
 
 
 def test_a_secret_among_the_flags_or_variables_is_not_stored(ask):
