@@ -135,7 +135,7 @@ def _interrupted(result: TuneResult, folder: Path) -> Decision:
     if not result.best:
         grounds += [f"So far, {text}." for text in _closest(result)]
         return Decision("plain", "Interrupted: no trial has passed the gates yet", grounds, resume)
-    grounds += [_in_best_yaml(result), tally(result.gates, result.provisional)]
+    grounds += [_in_best_yaml(result), *_changes(result), tally(result.gates, result.provisional)]
     run = SavedConfig(folder, "best", config).step("Run it", "measure", with_fault=False)
     headline = f"Interrupted: {in_a_sentence(result.described_trial)} leads, but is not confirmed"
     return Decision("plain", headline, grounds, resume + run)
