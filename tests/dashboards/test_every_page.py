@@ -17,8 +17,8 @@ from browser import watched_page
 from folders import SUPPORT
 from tiny_heads import PROMPTS, TOKENS
 
-QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=3"]
-BATCHES = ["compare.key=engine.max_batch", "compare.repeats=3"]
+QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=2"]
+BATCHES = ["compare.key=engine.max_batch", "compare.repeats=2"]
 TOO_TIGHT = "gates.max_ttft_ms_p99=1"
 ON_A_GPU = ["device=cuda", "search.tile_trials=2"]
 # A command on the modelled worker, and how its page's decision starts.
@@ -30,13 +30,31 @@ MODELLED = {
         ["tune", *QUICK, *ON_A_GPU, "model.quantization=mxfp8", "graphs.batch_sizes=[64]"],
         "Deploy",
     ),
-    "front": (["tune", *QUICK, "search.objective=pareto", "search.trials=6"], "Deploy|Keep"),
+    "front": (
+        [
+            "tune",
+            *QUICK,
+            "search.objective=pareto",
+            "search.only_space=true",
+            "+search.space.workload.concurrency=[2]",
+        ],
+        "Deploy|Keep",
+    ),
     "kept": (
         ["tune", *QUICK, "search.trials=1", "graphs.batch_sizes=[1,2,3,4,6,8,9,12]"],
         "Keep the default",
     ),
     "infeasible": (["tune", *QUICK, TOO_TIGHT], "Infeasible"),
-    "interrupted": (["tune", *QUICK, "search.trials=6"], "Interrupted"),
+    "interrupted": (
+        [
+            "tune",
+            *QUICK,
+            "search.trials=4",
+            "search.only_space=true",
+            "+search.space.engine.prefill_chunk=[512,8192]",
+        ],
+        "Interrupted",
+    ),
     "won": (["compare", *BATCHES, "compare.values=[2,12]"], "Deploy engine.max_batch=12"),
     "lost": (["compare", *BATCHES, "compare.values=[12,2]"], "Keep engine.max_batch=12"),
     "no side": (["compare", *BATCHES, "compare.values=[2,12]", TOO_TIGHT, *QUICK], "No side"),

@@ -24,7 +24,7 @@ VARIABLES = {
     "VLLM_API_KEY": f"{MARK}9",
     "VLLM_PROXY": f"http://me:{MARK}10@proxy",
     "SERVETUNE_API_KEY": f"{MARK}11",
-    "MLFLOW_TRACKING_PASSWORD": f"{MARK}12",
+    "MLFLOW_TRACKING_TOKEN": f"{MARK}12",
 }
 
 
@@ -43,8 +43,10 @@ def received(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def stores(storage):
+def stores(storage, monkeypatch):
     """The tracking server is down, so its runs stay in the study store."""
+    for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"):  # a command sets them from its URL
+        monkeypatch.setenv(name, "")
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         down = f"tracking.uri=http://me:{MARK}13@127.0.0.1:{reserved.getsockname()[1]}"
@@ -72,6 +74,8 @@ def test_no_command_keeps_or_prints_a_secret(stores, received, servetune, checkp
         *(["report", f"report.from={folder}"] for folder in ("tuned", "swept")),
         *(["export", "export.from=tuned", f"export.target={name}"] for name in ("vllm", "sglang")),
     ]
+    if stores:  # the others differ only in how the flags are given
+        commands = [*commands[:3], commands[6], commands[8]]
     outcomes = [servetune(*commands[0])]
     assert received()["arguments"][-len(FLAGS) :] == FLAGS
     assert (VARIABLES | {"AWS_SESSION_TOKEN": f"{MARK}7"}).items() <= received()["variables"].items()

@@ -30,7 +30,7 @@ def test_the_table_covers_each_preset_and_minimax_m3(preset, configs):
     (config,) = configs(f"model={preset}", device="cuda")
     weights = set(outline(config.model.path)[0].gemms())
     weights |= {Shape(1, n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
-    given = TileSource(config.gemm).usable(weights, HOST)
+    given = TileSource(config).usable(weights, HOST)
     assert {shape for shape, _ in given.tiles} == {
         shape.at(m).bucket() for m in range(1, 257) for shape in weights
     }
@@ -38,7 +38,7 @@ def test_the_table_covers_each_preset_and_minimax_m3(preset, configs):
 
 
 def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
-    shipped, untuned = (TileSource(configs(*extra)[0].gemm) for extra in ([], ["gemm.tiles=null"]))
+    shipped, untuned = (TileSource(configs(*extra)[0]) for extra in ([], ["gemm.tiles=null"]))
     assert untuned.usable(QWEN_QKV, HOST) == GivenTiles()
     assert shipped.usable(QWEN_QKV, replace(HOST, device="NVIDIA H100 PCIe")) == GivenTiles()
     assert shipped.usable(QWEN_QKV, replace(HOST, device="CPU", gpu=None)) == GivenTiles()

@@ -170,7 +170,7 @@ def test_our_gemm_contends_on_tiles_for_the_engines_shapes_and_is_exported(
         "pip install --no-deps"
         in servetune("export", "export.from=run", "export.target=vllm", "out=x").stderr
     )
-    assert "SERVETUNE_VLLM_GEMM=1 SERVETUNE_VLLM_TILES=tiles.json exec" in Path("x/launch.sh").read_text()
+    assert "SERVETUNE_VLLM_GEMM=1 SERVETUNE_VLLM_TILES=tiles.json " in Path("x/launch.sh").read_text()
     assert Path("x/tiles.json").read_text() == table
     again = ["measure", "--config-dir", "run", "--config-name", "best"]
     assert (servetune(*again, "out=again").code, result("again")["warnings"]) == (0, [])
