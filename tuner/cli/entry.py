@@ -18,7 +18,8 @@ def main(argv: list[str] | None = None) -> int:
     """Without `argv` it is the whole program, and the process is expected to exit."""
     arguments = sys.argv[1:] if argv is None else argv
     if any(flag in arguments for flag in _HELP_FLAGS):
-        print(help_for([word for word in arguments if word not in _HELP_FLAGS]))
+        text = help_for([word for word in arguments if word not in _HELP_FLAGS])
+        sys.stdout.write(f"{text}\n")  # in one write, or `| head` would break the pipe
         return DONE
     if "--version" in arguments:
         print(f"servetune {__version__}")
