@@ -60,7 +60,7 @@ def trial_arm(result: TuneResult, name: str, trial: ScoredTrial | FailedTrial) -
     turned = result.settings_of(trial)
     settings = {knob.title: as_shown(value) for knob, value in turned.items() if not _is_of_graphs(knob)}
     if isinstance(trial, ScoredTrial) and trial.live is not None:
-        settings["server"] = "changed live" if trial.live else "started so"
+        settings["server"] = "changed live" if trial.live else "as started"
     if isinstance(trial, ScoredTrial) and trial.tuned_shapes is not None:
         settings["shapes with tuned tiles"] = str(trial.tuned_shapes)
     elif sibling := next((t for t in result.trials if isinstance(t, ScoredTrial) and not t.stale), None):
