@@ -17,7 +17,7 @@ Values = Callable[[Config, Measurement], Iterable[Any]]
 
 GEMM_KNOB = "gemm_kernel"
 _TOKEN_BUDGETS = (2048, 1024, 4096, 512, 8192, 16384)  # the likeliest first
-_MIXED_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048)
+_MIXED_GRAPH_TOKENS = (*range(64, 513, 64), 640, 768, 1024, 1280, 1536, 2048)
 _VLLM_GRAPH_FLAGS = (
     "enforce-eager",
     "compilation-config",
@@ -84,7 +84,7 @@ def _vllm_graphs(config: Config, baseline: Measurement) -> Iterable[Any]:
     given = " ".join([*config.backend.args, config.backend.flags or ""]).replace("_", "-")
     if config.device != "cuda" or any(flag in given for flag in _VLLM_GRAPH_FLAGS):
         return ()
-    decode, mixed = _decode_sizes(baseline), [*range(64, 513, 64), *_MIXED_GRAPH_TOKENS]
+    decode, mixed = _decode_sizes(baseline), list(_MIXED_GRAPH_TOKENS)
     if release(version_to_start(config)) >= _VLLM_COUNTS_REQUESTS:
         return [
             {"decode_cudagraph_capture_request_sizes": decode, "prefill_cudagraph_capture_token_sizes": mixed}
@@ -126,7 +126,7 @@ def _graph_lists(config: Config, baseline: Measurement) -> Iterable[list[int]]:
 
 _CLIENTS = next(knob for knob in KNOBS if knob.is_load)
 _OUR_GEMM = Knob(GEMM_KNOB, f"backend.env.{GEMM_VARIABLE}", _our_gemm, "restart", GEMM_VARIABLE)
-# Under either base. The names of the first three are those that a result has for our own runtime's knobs.
+# The names of the first three are those that a result has for our own runtime's knobs.
 _OF_THE_STOCK_ENGINE = {
     "vllm": [
         _flag("prefill_chunk", TOKENS, _token_budgets),
@@ -142,7 +142,7 @@ _OF_THE_STOCK_ENGINE = {
         _flag(
             "mixed_graph_sizes",
             "cuda-graph-bs-prefill",
-            _on_a_gpu(lambda _: [*range(64, 513, 64), *_MIXED_GRAPH_TOKENS]),
+            _on_a_gpu(lambda _: list(_MIXED_GRAPH_TOKENS)),
         ),
     ],
     "trtllm": [
