@@ -38,7 +38,7 @@ def source_of(path: Path) -> str:
 
 
 def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
+    return path.name.lower().endswith((".parquet", ".parquet.gzip", ".parq", ".pq"))
 
 
 def read_rows(path: Path, row_format: RowFormat, unused: Unused) -> Iterator[Row]:
@@ -150,38 +150,20 @@ def _csv(path: Path, row_format: RowFormat, unused: Unused) -> Iterator[Row]:
 
 
 def _parquet(path: Path, row_format: RowFormat) -> Iterator[Row]:
-    import pyarrow as pa  # a fifth of a second, which other formats need not pay
+    from pyarrow import ArrowException  # a fifth of a second, which other formats need not pay
     from pyarrow.parquet import ParquetFile
 
-    def values(name: str, column: Any) -> list[Any]:
-        is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-        if not (row_format.is_read(name) or is_text):  # it may hold images, or what Python cannot
-            return [is_set or None for is_set in column.is_valid().to_pylist()]
-        if pa.types.is_timestamp(column.type):  # Python has no nanoseconds
-            column = column.cast(pa.timestamp("us"), safe=False)
-        if not pa.types.is_nested(column.type):
-            return column.to_pylist()
-        return [_without_padding(cell) for cell in column.to_pylist(maps_as_pydicts="strict")]
+    from servetune.tuner.traffic.parquet import ParquetTable
 
     try:
         with ParquetFile(path) as file:
             _check_count(path, file.metadata.num_rows)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            limit = user_files.MAX_FILE_BYTES
-            if sum(group.total_byte_size for group in groups) > limit:
+            table, limit = ParquetTable(file), user_files.MAX_FILE_BYTES
+            if table.unpacked_bytes > limit:
                 raise BadInput(f"{path} unpacks to over {limit >> 20} MiB. Use a part of it.")
-            names = tuple(file.schema_arrow.names)
-            if not row_format.weigh_header(list(names)):
-                raise BadInput(f"{path} has only the columns {listed(list(names))}. {row_format.forms}")
-            batches = (map(values, names, batch.columns) for batch in file.iter_batches())
-            rows = (cells for columns in batches for cells in zip(*columns, strict=True))
-            yield from ((number, names, cells) for number, cells in enumerate(rows, 1))
-    except (pa.ArrowException, KeyError) as error:  # a KeyError is a map's repeated key
+            if not row_format.weigh_header(list(table.names)):
+                raise BadInput(f"{path} has only the columns {listed(list(table.names))}. {row_format.forms}")
+            rows = enumerate(table.rows(row_format.is_read), 1)
+            yield from ((number, table.names, cells) for number, cells in rows)
+    except (ArrowException, KeyError) as error:  # a KeyError is a map's repeated key
         raise BadInput(f"{path} cannot be read as Parquet ({error}). Save it again.") from None
-
-
-def _without_padding(value: Any) -> Any:
-    """Arrow gives all objects in a column the same keys, and fills those that one lacks with nulls."""
-    if type(value) is dict:
-        return {str(key): _without_padding(item) for key, item in value.items() if item is not None}
-    return [_without_padding(item) for item in value] if type(value) is list else value
