@@ -93,6 +93,19 @@ def test_a_studys_page_has_one_gain_one_name_for_each_trial_and_a_front_that_not
     assert page.identity[:2] == [f"{found.finished_at:%Y-%m-%d %H:%M:%S %z}", f"study {found.study.name}"]
 
 
+@pytest.mark.parametrize(
+    ("load", "is_light"),
+    [
+        (["workload.rate=5", "goodput.ttft_ms=1e6"], True),
+        (["workload.rate=5", "goodput.ttft_ms=1e-6"], False),
+        (["goodput.ttft_ms=1e6"], False),
+    ],
+)
+def test_a_study_says_when_its_arrivals_leave_nothing_to_gain(load, is_light, modelled):
+    modelled("tune", *load, "search.trials=1", *QUICK, "out=run")
+    assert ("keeps the limits for 100.0% of the requests" in Path("run/report.md").read_text()) == is_light
+
+
 def test_an_infeasible_study_gives_its_limit_in_units_and_shows_in_mlflow(modelled, result, mlflow_runs):
     modelled("tune", "gates.max_ttft_ms_p99=1", "search.trials=3", *QUICK, "out=run", code=3)
     markdown, closest = Path("run/report.md").read_text(), result("run")["binding"]["closest_trial"]

@@ -21,6 +21,7 @@ from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.results.tuning import Confirmation, TuneResult
 
 _MARGIN = 0.1  # of a loosened limit, so that noise does not break it again
+_NEARLY_ALL = 0.95
 
 
 def decision_of(result: TuneResult, folder: Path) -> Decision:
@@ -30,7 +31,8 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
         return _infeasible(result, folder)
     confirmation = result.confirmation
     grounds = [_why(result), _in_best_yaml(result), *([_gain(result, confirmation)] if confirmation else [])]
-    grounds += [*_changes(result), tally(result.gates, result.provisional), *_front(result)]
+    grounds += [*_changes(result), *_light_load(result), tally(result.gates, result.provisional)]
+    grounds += _front(result)
     best = SavedConfig(folder, "best", result.config)
     if result.environment.fault:
         steps = best.step("Run it without the fault", "measure", with_fault=False)
@@ -88,6 +90,18 @@ def _gain(result: TuneResult, confirmation: Confirmation) -> str:
     return (
         f"The {_objective(result)} of {confirmation.tuned.name} against the default's: {gain}, over {pairs}."
     )
+
+
+def _light_load(result: TuneResult) -> list[str]:
+    """In an open loop, the arrivals cap the goodput."""
+    default = result.confirmation.default.metrics if result.confirmation else result.metrics
+    share = default.get("good_share") or 0
+    if _objective(result) != "goodput" or result.config.workload.is_closed_loop or share < _NEARLY_ALL:
+        return []
+    return [
+        f"The default already keeps the limits for {share:.1%} of the requests, so little can be gained at "
+        "this arrival rate. To find which config holds more, tune with heavier traffic or tighter limits."
+    ]
 
 
 def _changes(result: TuneResult) -> list[str]:
