@@ -86,6 +86,10 @@ def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(a
     )
     assert {"max-num-batched-tokens": 1024, "max-num-seqs": 3}.items() <= best()["args"].items()
     assert [trial["live"] for trial in found["trials"] if "metrics" in trial][:2] == [False, True]
+    # A threshold is tried only under a token budget that leaves it something to cut.
+    thresholds = {t["long_prefill"]: t["prefill_chunk"] for t in found["trials"] if t["long_prefill"]}
+    assert thresholds.keys() == {512, 1024, 2048}
+    assert all(budget is None or threshold < budget for threshold, budget in thresholds.items())
     sides = [found["confirmation"][side] for side in ("default", "tuned")]
     assert [(side["live"], side["starts"]) for side in sides] == [(False, 2)] * 2
 

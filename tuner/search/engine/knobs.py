@@ -1,5 +1,6 @@
 """What `tune` varies on each engine unless it is told otherwise. The values follow the baseline's run."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import accumulate
@@ -10,12 +11,13 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.deployment import release
 from servetune.tuner.search.serving.knobs import KNOBS, Knob
 from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.settings import Settings
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
 from servetune.vllm_plugin.names import GEMM_VARIABLE
 
 Values = Callable[[Config, Measurement], Iterable[Any]]
 
-GEMM_KNOB = "gemm_kernel"
+GEMM_KNOB, BUDGET_KNOB, THRESHOLD_KNOB = "gemm_kernel", "prefill_chunk", "long_prefill"
 _TOKEN_BUDGETS = (2048, 1024, 4096, 512, 8192, 16384)  # the likeliest first
 _MIXED_GRAPH_TOKENS = (*range(64, 513, 64), 640, 768, 1024, 1280, 1536, 2048)
 _VLLM_GRAPH_FLAGS = (
@@ -60,6 +62,12 @@ def _token_budgets(config: Config, baseline: Measurement) -> Iterable[int]:
 def _long_prefill_thresholds(config: Config, baseline: Measurement) -> Iterable[int]:
     longest = max(len(request.prompt_token_ids) for request in baseline.requests)
     return [tokens for tokens in (1024, 512, 2048) if tokens < longest]
+
+
+def has_an_idle_threshold(settings: Settings) -> bool:
+    """vLLM cuts a prompt at the token budget anyway, so a threshold that is no lower changes nothing."""
+    changed = {knob.name for knob, value in settings.items() if value and not knob.is_default(value)}
+    return THRESHOLD_KNOB in changed and settings[THRESHOLD_KNOB] >= (settings[BUDGET_KNOB] or math.inf)
 
 
 def _draft_lengths(flag: str) -> Values:
@@ -129,13 +137,13 @@ _OUR_GEMM = Knob(GEMM_KNOB, f"backend.env.{GEMM_VARIABLE}", _our_gemm, "restart"
 # The names of the first three are those that a result has for our own runtime's knobs.
 _OF_THE_STOCK_ENGINE = {
     "vllm": [
-        _flag("prefill_chunk", TOKENS, _token_budgets),
+        _flag(BUDGET_KNOB, TOKENS, _token_budgets),
         _flag("max_batch", SEQUENCES, _batch_limits),
         _flag("draft_length", DRAFT_LENGTH, _draft_lengths(DRAFT_LENGTH)),
         _flag("graph_sizes", "compilation-config", _vllm_graphs),
     ],
     "sglang": [
-        _flag("prefill_chunk", "chunked-prefill-size", _token_budgets),
+        _flag(BUDGET_KNOB, "chunked-prefill-size", _token_budgets),
         _flag("max_batch", "max-running-requests", _batch_limits),
         _flag("draft_length", "speculative-num-steps", _draft_lengths("speculative-num-steps")),
         _flag("graph_sizes", "cuda-graph-bs-decode", _on_a_gpu(_decode_sizes)),
@@ -146,7 +154,7 @@ _OF_THE_STOCK_ENGINE = {
         ),
     ],
     "trtllm": [
-        _flag("prefill_chunk", "max_num_tokens", _token_budgets),
+        _flag(BUDGET_KNOB, "max_num_tokens", _token_budgets),
         _flag("max_batch", "max_batch_size", _batch_limits),
         _flag(
             "draft_length",
@@ -171,7 +179,7 @@ _OF_OUR_CONFIG = [
         "padding",
     ),
 ]
-_UNDER_EITHER_BASE = {"vllm": [_flag("long_prefill", LONG_PREFILL, _long_prefill_thresholds), _OUR_GEMM]}
+_UNDER_EITHER_BASE = {"vllm": [_flag(THRESHOLD_KNOB, LONG_PREFILL, _long_prefill_thresholds), _OUR_GEMM]}
 
 
 def engine_knobs(config: Config) -> list[Knob]:

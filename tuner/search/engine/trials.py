@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 from servetune.tuner.base.console import say
 from servetune.tuner.search.engine.gemm import OurGemm
+from servetune.tuner.search.engine.knobs import THRESHOLD_KNOB, has_an_idle_threshold
 from servetune.tuner.search.engine.starts import Starts
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.trials import ServingSearch
@@ -59,12 +60,12 @@ class EngineSearch(ServingSearch):
         for knob in self._starts.restarting:
             for value in self._space.first_values(knob.name):
                 if not any(tried[knob.name] == value for tried in self.outcomes):
-                    yield self._standings.leader().settings.with_values({knob.name: value})
+                    yield self._best_with({knob.name: value}, self._ranked(), self._default)
 
     def _around_the_best(self) -> Iterator[Settings]:
         """On the server that runs, unless it is far behind. Then anywhere."""
         leader = self._standings.leader()
-        here = self._best_in(self._starts.group_of(next(reversed(self.outcomes))))
+        here = next(iter(self._ranked(self._starts.group_of(next(reversed(self.outcomes))))), None)
         is_close = (
             here and self._standings.values(here)[0] >= _WORTH_A_RESTART * self._standings.values(leader)[0]
         )
@@ -80,11 +81,15 @@ class EngineSearch(ServingSearch):
         yield from self._sampled({}, lambda _: True)
 
     def _live_changes(self, group: Settings) -> Iterator[Settings]:
-        """One knob at a time, each from the best so far."""
+        """One knob at a time."""
         for knob in self._starts.live:
             for value in (*self._space.first_values(knob.name), knob.default):
-                best = self._best_in(group)
-                yield (best.settings if best else group).with_values({knob.name: value})
+                yield self._best_with({knob.name: value}, self._ranked(group), group)
+
+    def _best_with(self, change: dict[str, Any], ranked: list[Scored], otherwise: Settings) -> Settings:
+        """The best trial so far to which this change makes a difference, with that change."""
+        changed = (scored.settings.with_values(change) for scored in ranked)
+        return next(filterfalse(self._is_redundant, changed), otherwise.with_values(change))
 
     def _sampled(self, pinned: dict[str, Any], allows: Callable[[Settings], bool]) -> Iterator[Settings]:
         def is_wanted(settings: Settings) -> bool:
@@ -101,14 +106,21 @@ class EngineSearch(ServingSearch):
         fits = self._starts.fits_the_baselines_server
         return self._starts.group_of(settings) != self._starts.group_of(last) or fits(settings) != fits(last)
 
-    def _best_in(self, group: Settings) -> Scored | None:
-        members = (s for s in self._standings.comparable() if self._starts.group_of(s.settings) == group)
-        return max(members, key=self._standings.rank, default=None)
+    def _ranked(self, group: Settings | None = None) -> list[Scored]:
+        """From the best, of one start's group or else of all."""
+        trials = self._standings.comparable()
+        members = (s for s in trials if group is None or self._starts.group_of(s.settings) == group)
+        return sorted(members, key=self._standings.rank, reverse=True)
+
+    def _is_redundant(self, settings: Settings) -> bool:
+        """Values that the user has listed are tried all the same."""
+        return THRESHOLD_KNOB not in self._given and has_an_idle_threshold(settings)
 
     def _is_open(self, settings: Settings) -> bool:
-        return settings not in self._study.tried and not any(
+        fails_to_start = any(
             all(settings[name] == value for name, value in values.items()) for values in self._failed_starts
         )
+        return not (settings in self._study.tried or fails_to_start or self._is_redundant(settings))
 
     def _tell(self, settings: Settings, outcome: Scored | Failure) -> Scored | Failure:
         if isinstance(outcome, Failure) and outcome.of_a_start:

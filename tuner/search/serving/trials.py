@@ -47,6 +47,7 @@ class ServingSearch:
         knobs: Sequence[Knob],
     ) -> None:
         self._ranges = {knob.name for knob in knobs if knob.is_a_range}
+        self._given = {knob.name for knob in knobs if knob.is_given}
         self._job, self._record, self._judge, self._standings = job, record, judge, standings
         self._choices, self._default = choices, standings.default.settings
         self._without_suspects: deque[Settings | None] = deque()  # trials to try again on other graph sizes
