@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
-from scipy import stats
+import scipy  # its `stats` takes seconds, and so loads only when it is used
 
 from servetune.runtime.scheduling.request import EAGER, Round
 from servetune.tuner.trials.findings import Acceptance, AcceptanceBreakdown
@@ -73,7 +73,9 @@ def pooled(
     lengths = rates = None
     if len(rounds) > 1:
         margin = float(
-            stats.t.ppf(0.975, len(rounds) - 1) * length * stats.sem(ratio_influence(tokens, rounds))
+            scipy.stats.t.ppf(0.975, len(rounds) - 1)
+            * length
+            * scipy.stats.sem(ratio_influence(tokens, rounds))
         )
         lengths = max(length - margin, 1.0), min(length + margin, 1.0 + draft_length)
         rates = (lengths[0] - 1) / draft_length, (lengths[1] - 1) / draft_length

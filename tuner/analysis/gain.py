@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+import scipy  # its `stats` takes seconds, and so loads only when it is used
 
 from servetune.tuner.trials.findings import Gain
 
@@ -16,7 +16,7 @@ def paired_gain(baseline: Sequence[float], challenger: Sequence[float]) -> Gain:
 
 def gain_with_interval(log_ratio: float, influences: np.ndarray) -> Gain:
     """`influences` holds each independent unit's effect on the log ratio."""
-    margin = stats.t.ppf(0.975, len(influences) - 1) * stats.sem(influences)
+    margin = scipy.stats.t.ppf(0.975, len(influences) - 1) * scipy.stats.sem(influences)
     return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))
 
 
@@ -30,5 +30,5 @@ def gain_over_starts(baseline: Sequence[float], challenger: Sequence[float], sta
     within = logs.var(axis=2, ddof=1).mean() / repeats if repeats > 1 else 0
     variance = max(means.var(axis=1, ddof=1).mean(), within)
     log_ratio = means[1].mean() - means[0].mean()
-    margin = stats.t.ppf(0.975, 2 * (starts - 1)) * np.sqrt(2 * variance / starts)
+    margin = scipy.stats.t.ppf(0.975, 2 * (starts - 1)) * np.sqrt(2 * variance / starts)
     return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
 import numpy as np
-from scipy import stats
+import scipy  # its `stats` takes seconds, and so loads only when it is used
 
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
 from servetune.tuner.analysis.reference import Counts, Reference, counts_of
@@ -105,8 +105,8 @@ def _length_test(tally: _PairedCounts, tolerance: float, alpha: float, graph_siz
     """A one-sided paired t test that the log ratio of the pooled lengths is below the tolerated drop."""
     tokens, rounds, their_tokens, their_rounds = np.array(list(tally.values())).T
     value, reference = float(tokens.sum() / rounds.sum()), float(their_tokens.sum() / their_rounds.sum())
-    error = stats.sem(ratio_influence(tokens, rounds) - ratio_influence(their_tokens, their_rounds))
-    shrink = math.exp(-stats.t.ppf(1 - alpha, len(tally) - 1) * error)
+    error = scipy.stats.sem(ratio_influence(tokens, rounds) - ratio_influence(their_tokens, their_rounds))
+    shrink = math.exp(-scipy.stats.t.ppf(1 - alpha, len(tally) - 1) * error)
     limit = reference * (1 - tolerance) * shrink
     passed = value >= limit * (1 - 1e-12)  # equal counts must pass at zero tolerance, whatever the rounding
     conclusive = not passed or value * shrink > reference * (1 - _COLLAPSE)
@@ -119,7 +119,7 @@ def _accuracy_test(pairs: Sequence[tuple[Counts, Counts]], alpha: float) -> Gate
     gained = sum(bool(ours.correct and not theirs.correct) for ours, theirs in pairs)
     lost = sum(bool(theirs.correct and not ours.correct) for ours, theirs in pairs)
     theirs_right = sum(bool(theirs.correct) for _, theirs in pairs)
-    fewest_gained = int(stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
+    fewest_gained = int(scipy.stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
     right, limit = theirs_right + gained - lost, max(theirs_right + 2 * fewest_gained - gained - lost, 0)
     value, floor, reference = (count / len(pairs) for count in (right, limit, theirs_right))
     # With few right answers in the reference, even the loss of them all could be chance.

@@ -1,8 +1,6 @@
 """A user's prompts, conversations or trace. The columns' names tell which it is."""
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import starmap
@@ -13,6 +11,7 @@ from typing import Any
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.base.files import reading
+from servetune.tuner.base.garbage import without_collections
 from servetune.tuner.traffic.columns import FORMS, TRAFFIC_ROWS
 from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.traffic.row_parser import RowParser
@@ -46,18 +45,8 @@ def read_traffic(path: Path, key: str = "workload.path", with_times: bool = True
         return _read(path, key, with_times, (status.st_size, status.st_mtime_ns))
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """The collector would walk a trace's million rows again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 @lru_cache(maxsize=2)  # a config is settled several times
-@_without_collections()
+@without_collections()
 def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFile:
     unused = Unused(source_of(path))
     parser = RowParser(unused, with_times)

@@ -14,6 +14,7 @@ from servetune.tuner.base import interrupts
 from servetune.tuner.base.console import say
 from servetune.tuner.base.disk import DiskFull
 from servetune.tuner.base.files import absolute, check_writable
+from servetune.tuner.base.garbage import without_collections
 from servetune.tuner.base.secrets import masked
 from servetune.tuner.cli.exit_codes import DONE, FAILED, INTERRUPTED, exit_code_of, say_error
 from servetune.tuner.cli.hydra_app.composition import (
@@ -85,7 +86,8 @@ class Task:
         given, typed_keys = given_config(values), list(map(key_of, typed))
         member = SweepMember(self.parent, label_of(typed, self.swept))
         with self._holding_its_folder(given, typed_keys):
-            module = import_module(f"servetune.tuner.commands.{COMMANDS[self.command].module}")
+            with without_collections():
+                module = import_module(f"servetune.tuner.commands.{COMMANDS[self.command].module}")
             module.run(Invocation(self.command, given, typed_keys, recomposed, member))
         return DONE
 
