@@ -1,5 +1,6 @@
 """Without --gpu, Triton kernels run in the interpreter. With it, the tests that take `device` run on CUDA."""
 
+import gc
 import os
 import signal
 
@@ -17,11 +18,14 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
     parser.addoption("--services", action="store_true", help="add the tests that need with_services.sh")
     parser.addoption("--vllm", action="store_true", help="run the tests on a real vLLM, and only those")
-    parser.addoption("--thorough", action="store_true", help="add the slow tests and cases, as --gpu does")
+    parser.addoption(
+        "--thorough", action="store_true", help="add the slow tests, as --gpu or a named file does"
+    )
 
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
+    gc.set_threshold(50_000)  # with torch and MLflow loaded, collections take a tenth of the time
     os.environ.pop("SERVETUNE_GEMM_BACKEND", None)
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -35,12 +39,15 @@ def _is_thorough(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    names_files = all(".py" in argument for argument in config.args)
+    runs_slow_tests = names_files or config.getoption("--thorough") or config.getoption("--gpu")
+
     def wanted(item):
         if bool(item.get_closest_marker("vllm")) != config.getoption("--vllm"):
             return False
         if item.get_closest_marker("services") and not config.getoption("--services"):
             return False
-        if _is_thorough(item) and not (config.getoption("--thorough") or config.getoption("--gpu")):
+        if _is_thorough(item) and not runs_slow_tests:
             return False
         needs_gpu = item.get_closest_marker("gpu") is not None
         return needs_gpu or "device" in item.fixturenames if config.getoption("--gpu") else not needs_gpu

@@ -16,6 +16,8 @@ from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.results.serving import CompareResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]
 
 

@@ -17,6 +17,8 @@ from browser import watched_page
 from folders import SUPPORT
 from tiny_heads import PROMPTS, TOKENS
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=2"]
 BATCHES = ["compare.key=engine.max_batch", "compare.repeats=2"]
 TOO_TIGHT = "gates.max_ttft_ms_p99=1"
@@ -142,7 +144,6 @@ def check(servetune, monkeypatch):
 
 
 @pytest.mark.services
-@pytest.mark.thorough
 @pytest.mark.parametrize("kind", MODELLED)
 def test_a_modelled_run(kind, modelled, check):
     (command, *arguments), headline = MODELLED[kind]
@@ -162,7 +163,6 @@ def test_a_modelled_run(kind, modelled, check):
 
 
 @pytest.mark.services
-@pytest.mark.thorough
 @pytest.mark.parametrize("kind", REAL)
 def test_a_real_run(kind, servetune, check, checkpoints, heads):
     arguments, headline = REAL[kind]

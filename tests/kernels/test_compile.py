@@ -20,6 +20,7 @@ WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_ke
 
 
 @pytest.mark.parametrize("name", GPUS)
+@pytest.mark.thorough("A100", "L4", "B200")
 def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path, request):
     thorough = request.config.getoption("--thorough")
     gpu, script = GPUS[name], SUPPORT / "compile_for.py"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,8 +50,29 @@ def create_or_copy():
     return create
 
 
+@pytest.fixture(scope="session")
+def packaged_configs_parsed_once():
+    """Hydra parses them again for every command, which takes a fifth of a second."""
+    from hydra._internal.sources_registry import SourcesRegistry
+    from hydra.core.plugins import Plugins
+
+    Plugins.instance()  # it defines the class anew
+    source_class = SourcesRegistry.instance().types["pkg"]
+    load, parsed = source_class.load_config, {}
+
+    def load_a_copy(source, config_path):
+        key = source.provider, source.path, config_path
+        if key not in parsed:
+            parsed[key] = pickle.dumps(load(source, config_path))
+        return pickle.loads(parsed[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source_class, "load_config", load_a_copy)
+        yield
+
+
 @pytest.fixture
-def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy):
+def servetune(tmp_path, monkeypatch, capfd, request, create_or_copy, packaged_configs_parsed_once):
     """Runs the command line in an empty folder."""
     for module in ("tracking.mlflow_server", "stores.database"):
         monkeypatch.setattr(f"servetune.tuner.{module}.create_once", create_or_copy)

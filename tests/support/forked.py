@@ -1,5 +1,6 @@
 """Commands in processes of their own, forked from one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -21,6 +22,8 @@ def _run(arguments, environment, output, host_module):
     from servetune.tuner import cli
     from servetune.tuner.processes import worker as process
 
+    gc.freeze()  # a collection would copy every page
+    gc.set_threshold(50_000)
     os.environ.update(environment)
     process.HOST_MODULE = host_module
     with Path(output).open("a") as file:

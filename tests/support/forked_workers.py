@@ -117,6 +117,7 @@ def _work(stdin, stdout, stderr, calls, link, server):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)
     for name in sys.argv[1:]:
         importlib.import_module(name)
     gc.freeze()  # a collection would copy every page

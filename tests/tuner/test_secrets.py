@@ -11,6 +11,8 @@ from server_fixtures import COMMAND
 from servetune.tuner.base.secrets import concealed, masked
 from servetune.tuner.base.text import quoted
 
+pytestmark = pytest.mark.thorough
+
 MARK = "madeup"  # is in every secret
 FLAGS = [
     *("--api-key", f"{MARK}1", f"--hf_token={MARK}2", "--ssl-keyfile-password", f"{MARK} 3"),
@@ -53,7 +55,6 @@ def stores(storage, monkeypatch):
         yield [down, f"search.storage={storage}?sslpassword={MARK}14"] if storage else []
 
 
-@pytest.mark.thorough
 def test_no_command_keeps_or_prints_a_secret(stores, received, servetune, checkpoints):
     model = [f"model.path={checkpoints('llama')}", "workload=synthetic", "workload.requests=2"]
     settings = [*model, "workload.max_tokens=4", "backend=vllm", WITH_A_VARIABLE, *stores]

@@ -13,6 +13,8 @@ from servetune.runtime.parallel.ranks import Ranks
 from tiny_heads import PROMPTS, load_head
 from tiny_models import load, make_engine, serve
 
+pytestmark = pytest.mark.thorough
+
 CPU = torch.device("cpu")
 STOP = frozenset(range(0, 256, 25))
 

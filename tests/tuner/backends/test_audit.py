@@ -12,6 +12,8 @@ from servetune.tuner.backends.servers.clients import Exchange
 from servetune.tuner.backends.servers.reply import Reply
 from servetune.tuner.trials.measurement import RequestRecord
 
+pytestmark = pytest.mark.thorough
+
 FEW = ["workload.requests=4", "workload.ignore_eos=true"]
 
 

@@ -10,6 +10,8 @@ import pytest
 from server_fixtures import PROMPTS
 from servetune.tuner.backends.servers.client_load import ClientLoad, client_warnings, watched
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("arrivals", [[], ["workload.rate=200"]], ids=len)
 def test_processes_share_one_queue_and_one_limit_on_clients(arrivals, ask, engine, result):

@@ -14,6 +14,8 @@ import pytest
 import forked
 from forked import is_alive, wait_until
 
+pytestmark = pytest.mark.thorough
+
 on_the_cluster = pytest.mark.xdist_group("ray")
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]
 SMALL = ["workload.requests=4", "workload.concurrency=3", "workload.max_tokens=4"]
@@ -76,7 +78,6 @@ def test_a_real_study_on_ray_and_postgres_loses_nothing_when_a_worker_is_killed(
 
 @pytest.mark.services
 @on_the_cluster
-@pytest.mark.thorough
 def test_each_gpu_gets_a_worker_and_the_contest_stays_on_one(modelled, result):
     modelled.set(device="Modelled GPU", seconds=0.03, faults={"chunk 512": "abort"})
     with modelled_cluster() as cluster:
@@ -98,7 +99,6 @@ def test_each_gpu_gets_a_worker_and_the_contest_stays_on_one(modelled, result):
 
 @pytest.mark.services
 @on_the_cluster
-@pytest.mark.thorough
 def test_timings_from_different_gpu_models_are_never_mixed(modelled, result):
     modelled.set(device_by_gpu={"0": "Old GPU", "1": "New GPU", "2": "Old GPU"})
     with modelled_cluster() as cluster:
@@ -119,7 +119,6 @@ def test_timings_from_different_gpu_models_are_never_mixed(modelled, result):
 
 @pytest.mark.services
 @on_the_cluster
-@pytest.mark.thorough
 def test_a_lost_worker_is_not_replaced_by_an_unlike_one(modelled, result):
     modelled.set(device="Modelled GPU", seconds=0.03, faults={"chunk 512": "lose the node"})
     with modelled_cluster() as cluster:
@@ -136,7 +135,6 @@ def test_a_lost_worker_is_not_replaced_by_an_unlike_one(modelled, result):
     "launcher",
     ["joblib", "submitit_local", pytest.param("ray", marks=[pytest.mark.services, on_the_cluster])],
 )
-@pytest.mark.thorough
 def test_a_sweep_runs_through_each_launcher(launcher, servetune, checkpoints, result, mlflow_runs):
     address = [f"hydra.launcher.ray.init.address={os.environ.get('SERVETUNE_TEST_RAY')}"] * (
         launcher == "ray"

@@ -18,6 +18,8 @@ from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.trials.measurement import DraftCounts, Measurement, RequestRecord
 
+pytestmark = pytest.mark.thorough
+
 
 def assert_all_ended(starts):
     pids = Path("pids").read_text().split()
@@ -162,7 +164,6 @@ def test_a_server_that_fails_everything_ends_the_run(ask, engine):
 
 # The timed pass is requests 1 to 24, and each block has three.
 @pytest.mark.parametrize("trouble", ["reset_at", "stranger_at"])
-@pytest.mark.thorough("stranger")
 def test_counters_that_reset_or_count_others_cost_a_retry_or_a_block(trouble, ask, engine, result):
     ask("measure", *engine(**{trouble: (10, 32)}).at)
     assert result("run")["metrics"]["acceptance_length"] == length_of(true_rounds())
@@ -183,7 +184,6 @@ def test_counters_that_reset_or_count_others_cost_a_retry_or_a_block(trouble, as
     assert result("one")["gates"][0]["value"] is None
 
 
-@pytest.mark.thorough
 def test_blocks_are_paired_with_a_reference_that_counts_by_request(ask, engine, result):
     ask("measure", *engine(by_request=True).at, out="reference")
     ask("measure", *engine().at, "gates.reference=reference")
@@ -214,7 +214,6 @@ def test_units_are_the_smallest_that_both_sides_counted():
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang", "trtllm"])
-@pytest.mark.thorough("sglang", "trtllm")
 def test_a_slow_server_is_started_from_the_export_waited_for_and_stopped(name, ask, result):
     behaviour = {"start_s": 0.5, "loading_s": 0.5, "by_request": name == "sglang"}
     ask("measure", *started(name, **behaviour), "draft.path=head", "draft.length=2", "backend.version=1.4")
@@ -243,7 +242,6 @@ def test_a_started_server_that_fails_is_explained_and_leaves_no_process(behaviou
 
 
 @pytest.mark.parametrize("signal", [9, 15])
-@pytest.mark.thorough("15")
 def test_a_server_does_not_outlive_a_tuner_that_is_killed(signal, ask):
     command = forked.start("measure", *ask.shared, *started(faults={"all": "stall"}))
     forked.wait_until(lambda: Path("pids").exists() and Path("pids").read_text())
@@ -252,7 +250,6 @@ def test_a_server_does_not_outlive_a_tuner_that_is_killed(signal, ask):
     assert_all_ended(1)
 
 
-@pytest.mark.thorough
 def test_compare_starts_a_server_for_each_run_and_refuses_what_the_engine_cannot_tell_apart(ask, result):
     shared = [*started(), "draft.path=head", "compare.repeats=2"]
     for key, values in (("draft.kv", "[separate,unified]"), ("graphs.padding", "[true,false]")):
@@ -265,7 +262,6 @@ def test_compare_starts_a_server_for_each_run_and_refuses_what_the_engine_cannot
     assert_all_ended(4)
 
 
-@pytest.mark.thorough
 def test_of_two_running_servers_the_one_that_fails_requests_is_never_the_choice(ask, engine):
     slow, hasty = engine(drafts=0, step_s=0.004), engine(drafts=0, step_s=0, faults={"3": "refuse"})
     refused = ask("compare", *slow.at, "compare.key=engine.max_batch", "compare.values=[8,16]", code=2)
@@ -275,7 +271,6 @@ def test_of_two_running_servers_the_one_that_fails_requests_is_never_the_choice(
     assert Path("run/report.md").read_text().startswith(f"**Keep backend.url={slow.url}")
 
 
-@pytest.mark.thorough
 def test_diagnose_finds_the_graph_sizes_of_a_started_engine(ask, result):
     ask("diagnose", *started(collapses_up_to=2), "draft.path=head", "workload.concurrency=2")
     found = result("run")
@@ -286,7 +281,6 @@ def test_diagnose_finds_the_graph_sizes_of_a_started_engine(ask, result):
     assert set(found["untested"]) == {"padded or exact", "draft KV path", "arm"}
 
 
-@pytest.mark.thorough
 def test_on_a_running_server_diagnose_and_tune_vary_the_clients(ask, engine, result):
     server = engine(by_request=True, collapses_up_to=2, step_s=0.002)
     ask("diagnose", *server.at, "workload.concurrency=1", "workload.requests=12")
@@ -299,9 +293,7 @@ def test_on_a_running_server_diagnose_and_tune_vary_the_clients(ask, engine, res
     assert {point["concurrency"] for point in result("front")["pareto"]} <= {4, 8}
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("shortlist", ["search.where=shortlist", "format=1"])
-@pytest.mark.thorough("format")
 def test_our_runtime_makes_the_shortlist_and_the_engine_decides(
     shortlist, ask, modelled, result, mlflow_runs, servetune
 ):
@@ -326,7 +318,6 @@ def test_our_runtime_makes_the_shortlist_and_the_engine_decides(
     assert servetune("export", "export.from=run", "export.target=vllm").code == 0
 
 
-@pytest.mark.thorough
 def test_an_engine_that_accepts_fewer_drafts_than_our_runtime_is_infeasible(
     servetune, checkpoints, heads, result
 ):
@@ -355,7 +346,6 @@ def test_an_engine_that_accepts_fewer_drafts_than_our_runtime_is_infeasible(
     assert_all_ended(1)
 
 
-@pytest.mark.thorough
 def test_a_second_turn_holds_the_first_answer_even_from_a_server_that_sends_only_text(
     servetune, engine, checkpoints
 ):

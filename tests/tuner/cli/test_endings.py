@@ -14,11 +14,12 @@ import pytest
 
 import forked
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=6"]
 
 
 @pytest.mark.parametrize("first", [["measure"], ["measure", "-m", "seed=1,2"]], ids=" ".join)
-@pytest.mark.thorough("-m")
 def test_two_commands_cannot_share_an_out(first, modelled, servetune):
     modelled("measure", "out=done")
     modelled.set(faults={"measure": "hang"})
@@ -61,7 +62,6 @@ def test_a_disk_that_fills_at_the_report_gives_one_message(arguments, number, mo
     assert_one_message(outcome.code, outcome.stderr, "report.html cannot be written", os.strerror(number))
 
 
-@pytest.mark.thorough
 def test_a_limit_on_file_size_names_the_store_that_met_it(servetune, checkpoints):
     command = ["measure", f"model.path={checkpoints('llama')}", "workload=synthetic", "workload.max_tokens=2"]
     done = subprocess.run(
@@ -74,7 +74,6 @@ def test_a_limit_on_file_size_names_the_store_that_met_it(servetune, checkpoints
 
 
 @pytest.mark.parametrize("command", ["measure", "tune", "compare"])
-@pytest.mark.thorough("measure", "compare")
 def test_further_interrupts_neither_show_nor_cost_a_file(command, modelled):
     hanging = {"measure": "chunk", "tune": "chunk 8192", "compare": "chunk 8192"}[command]
     modelled.set(faults={hanging: "hang"})

@@ -10,6 +10,8 @@ import pytest
 import forked
 from servetune.tuner.base import interrupts
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=2"]
 SWEEP = ["-m", "workload.concurrency=2,7,12", *QUICK]
 IN_JOB_1 = "7 clients"
@@ -31,7 +33,6 @@ def exit_codes(folder):
 
 
 @pytest.mark.parametrize(("command", "out"), [("tune", "sweep"), ("measure", "null")])
-@pytest.mark.thorough
 def test_a_killed_sweep_keeps_its_finished_job_and_resumes(command, out, modelled, servetune):
     assert stopped_in_job_1(modelled, command, signal.SIGKILL, f"out={out}") == -signal.SIGKILL
     (folder,) = [Path(out)] if out != "null" else Path("servetune-home/runs").iterdir()
@@ -47,7 +48,6 @@ def test_a_killed_sweep_keeps_its_finished_job_and_resumes(command, out, modelle
 
 
 @pytest.mark.parametrize(("command", "how"), [("measure", signal.SIGINT), ("tune", signal.SIGTERM)])
-@pytest.mark.thorough("tune")
 def test_an_interrupted_sweep_reports_its_finished_jobs(command, how, modelled):
     assert stopped_in_job_1(modelled, command, how, "out=sweep") == 130
     assert exit_codes("sweep") == [0, 130, None]
@@ -57,7 +57,6 @@ def test_an_interrupted_sweep_reports_its_finished_jobs(command, how, modelled):
     assert exit_codes("sweep") == [0, 0, 0]
 
 
-@pytest.mark.thorough
 def test_a_sweep_is_not_resumed_on_other_prompts(modelled):
     Path("p.jsonl").write_text('{"prompt": "a"}\n' * 24)
     own = ["workload=file", "workload.path=p.jsonl", "out=sweep"]
@@ -82,7 +81,6 @@ def holder_of(folder):
     return next(holders, None)
 
 
-@pytest.mark.thorough
 def test_a_job_that_its_launcher_loses_counts_as_failed(servetune, checkpoints):
     running = jobs_through("submitit_local", checkpoints, "measure", "workload.max_tokens=2,200")
     forked.wait_until(lambda: Path("sweep/.unfinished-sweep/1.json").exists())

@@ -10,6 +10,8 @@ from servetune.tuner.commands import compare
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.trials.measurement import RequestRecord
 
+pytestmark = pytest.mark.thorough
+
 SMALL = ["workload=synthetic", "workload.requests=4", "workload.max_tokens=8", "compare.repeats=2"]
 
 
@@ -48,7 +50,6 @@ def test_sides_take_turns_on_their_own_weights(servetune, checkpoints, heads, re
     assert [run.data.params["model.quantization"] for run in children] == in_turns + for_memory
 
 
-@pytest.mark.thorough
 def test_a_group_is_a_variable_and_a_failed_floor_exits_with_3(servetune, checkpoints, heads, result):
     model = [f"model.path={checkpoints('llama')}", f"draft.path={heads / 'gqa'}"]
     variable = ["compare.key=arm", "compare.values=[aggregated,disaggregated]"]
@@ -138,7 +139,6 @@ def modelled_run(rng, slowness, agreement):
     return SimpleNamespace(requests=requests, kv=kv, goodput=goodput, **facts)
 
 
-@pytest.mark.thorough
 def test_intervals_cover_the_true_changes_as_often_as_they_claim():
     rng, covered = np.random.default_rng(0), {"output_tok_s": 0, "tpot_ms_p50": 0, "acceptance_rate": 0}
     truth = {"output_tok_s": 0.25, "tpot_ms_p50": -0.2, "acceptance_rate": -0.1}
@@ -155,7 +155,6 @@ def test_intervals_cover_the_true_changes_as_often_as_they_claim():
     assert all(88 <= count < 100 for count in covered.values()), covered
 
 
-@pytest.mark.thorough
 def test_in_a_sweep_each_job_compares_and_says_if_the_variable_has_no_effect(servetune, checkpoints, result):
     variable = ["compare.key=gemm.backend", "compare.values=[native,auto]"]
     arguments = [f"model.path={checkpoints('llama')}", *SMALL, *variable, "out=sweep"]

@@ -21,6 +21,8 @@ from forked import is_alive, wait_until
 from servetune.tuner.stores import tables
 from servetune.tuner.stores.database import Database
 
+pytestmark = pytest.mark.thorough
+
 HOME = Path("servetune-home")
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]
 
@@ -41,7 +43,6 @@ def optuna_trials(storage):
         return [trial for name in names for trial in optuna.load_study(study_name=name, storage=store).trials]
 
 
-@pytest.mark.thorough
 def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlflow_runs, result):
     modelled.set(device="Modelled GPU", seconds=0.02)
     arguments = [
@@ -95,7 +96,6 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlfl
     wait_until(lambda: not any(is_alive(pid) for pid, *_ in modelled.entries()))
 
 
-@pytest.mark.thorough
 def test_eight_processes_start_on_one_empty_home_and_all_finish(storage, modelled, mlflow_runs, result):
     arguments = [
         "tune",
@@ -113,7 +113,6 @@ def test_eight_processes_start_on_one_empty_home_and_all_finish(storage, modelle
 
 
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.thorough
 def test_an_interrupt_keeps_the_best_so_far_and_the_same_command_goes_on(
     interrupt, modelled, result, mlflow_runs
 ):
@@ -174,7 +173,6 @@ def test_a_changed_space_or_device_is_refused_with_the_difference(modelled):
     assert len(list(HOME.glob("runs/*"))) == 1
 
 
-@pytest.mark.thorough("postgres")
 def test_a_study_runs_in_one_process_at_a_time(storage, modelled):
     modelled.set(faults={"measure": "hang"})
     arguments = ["search.study=mine", f"search.storage={storage or 'null'}"]
@@ -186,7 +184,6 @@ def test_a_study_runs_in_one_process_at_a_time(storage, modelled):
         command.kill()
 
 
-@pytest.mark.thorough
 def test_each_job_of_a_sweep_is_a_study_of_its_own(modelled, result):
     arguments = ["-m", "seed=1,2", *QUICK, "search.trials=2", "search.study=mine", "out=sweep"]
     modelled("tune", *arguments)
@@ -198,7 +195,6 @@ def test_each_job_of_a_sweep_is_a_study_of_its_own(modelled, result):
     assert modelled.entries() == calls
 
 
-@pytest.mark.thorough
 def test_a_job_waits_until_its_gpu_is_free(modelled):
     modelled.set(device="Modelled GPU", gpu_id="shared", faults={"measure": "hang"})
     holder = forked.start("measure", *modelled.arguments)

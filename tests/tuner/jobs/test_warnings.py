@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 import mock_engine
 from tiny_models import edit_json, reference_model, transformers_greedy
 
+pytestmark = pytest.mark.thorough
+
 SHORT = ["workload=synthetic", "workload.requests=2", "workload.prompt_tokens=12", "workload.max_tokens=6"]
 
 
@@ -166,7 +168,6 @@ def test_a_draft_length_of_0_runs_with_no_draft(servetune, checkpoints, heads, r
     assert configs("draft=mha", "draft.length=0")[0].draft.name == "none"
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("key", "values"),
     [("model.path", "[small,large]"), ("model.layers", "[1,4]"), ("model.dtype", "[bfloat16,float32]")],

@@ -18,6 +18,8 @@ from servetune.tuner.analysis.gain import gain_over_starts
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import studies
 
+pytestmark = pytest.mark.thorough
+
 # Each effect is several times the noise of a busy machine.
 SMALL = ["workload.requests=4", "workload.max_tokens=2", "search.confirm_repeats=2", "search.finalists=1"]
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
@@ -39,7 +41,6 @@ def best(folder="run"):
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang", "trtllm"])
-@pytest.mark.thorough("sglang", "trtllm")
 def test_the_best_flag_and_variable_are_found_and_exported_though_a_start_fails(
     name, ask, result, servetune, tmp_path
 ):
@@ -74,7 +75,6 @@ def long_prompts(ask):
     Path("p.jsonl").write_text(f"{json.dumps({'prompt_token_ids': [7] * 3000})}\n" * 4)
 
 
-@pytest.mark.thorough
 def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(ask, long_prompts, result):
     ask("tune", *started(step_s=1, effects=LIMITS, release="0.26.0"), *SMALL, "search.trials=11")
     found = result("run")
@@ -94,7 +94,6 @@ def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(a
     assert [(side["live"], side["starts"]) for side in sides] == [(False, 2)] * 2
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("release", "more", "said"),
     [
@@ -109,7 +108,6 @@ def test_without_live_limits_every_trial_is_a_start(release, more, said, ask, lo
     assert said in str(found["notes"])
 
 
-@pytest.mark.thorough
 def test_trials_are_grouped_by_restart_and_a_higher_limit_shares_the_second_start(ask, result):
     space = ["+search.space.backend.args={max-num-seqs:[3,2,2048],gear:[2]}", "search.only_space=true"]
     ask(
@@ -123,7 +121,6 @@ def test_trials_are_grouped_by_restart_and_a_higher_limit_shares_the_second_star
     assert 2048 in [trial["max_batch"] for trial in result("run")["trials"]]
 
 
-@pytest.mark.thorough
 def test_a_killed_study_leaves_no_server_and_resumes(ask, result):
     arguments = [
         *started(step_s=1, effects=GEARS),
@@ -141,7 +138,6 @@ def test_a_killed_study_leaves_no_server_and_resumes(ask, result):
     assert (result("run")["study"]["resumed"], best()["args"], starts()) == (True, {"gear": 2}, 5 + 4 + 1)
 
 
-@pytest.mark.thorough
 def test_our_runtimes_keys_make_its_export_the_base(ask, result):
     ask(
         "tune",
@@ -156,7 +152,6 @@ def test_our_runtimes_keys_make_its_export_the_base(ask, result):
     assert [(trial["max_batch"], trial["live"]) for trial in found["trials"]] == [(64, False), (2, True)]
 
 
-@pytest.mark.thorough
 def test_our_gemm_contends_on_tiles_for_the_engines_shapes_and_is_exported(
     ask, modelled, result, servetune, monkeypatch
 ):
@@ -182,7 +177,6 @@ def test_our_gemm_contends_on_tiles_for_the_engines_shapes_and_is_exported(
     assert [warning["code"] for warning in result("plain")["warnings"]] == ["gemm_unused"]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["mine", "null"])
 def test_a_study_from_before_search_where_goes_on_as_a_shortlist(name, ask, modelled, result):
     arguments = ["model.path=model", *started(), "search.trials=2", *SMALL[2:], f"search.study={name}"]
@@ -224,7 +218,6 @@ def test_what_can_be_known_is_refused_before_any_start(overrides, fragments, ask
     assert not Path("run").exists()
 
 
-@pytest.mark.thorough
 def test_compare_and_a_sweep_vary_the_engines_own_settings(ask, result):
     engine = [*started(step_s=0.5, effects=GEARS), *SMALL]
     ask("compare", *engine, "compare.key=backend.args.gear", "compare.values=[null,2]", "compare.repeats=2")

@@ -15,6 +15,8 @@ from servetune.kernels.shapes.gemm import Shape
 from servetune.tuner.search.tiles.study import TileStudy
 from servetune.tuner.search.tiles.trials import TILES_PER_ROUND
 
+pytestmark = pytest.mark.thorough
+
 RECORDING = json.loads(lzma.decompress((DATA / "h100_tiles.json.xz").read_bytes()))
 GPU = Gpu(**RECORDING["gpu"])
 SEEDS = range(20)

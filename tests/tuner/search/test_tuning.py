@@ -14,6 +14,8 @@ from servetune.tuner.config.graph_lists import sglang_sizes
 from servetune.tuner.search.tiles.space import shapes_to_tune, share_out
 from servetune.tuner.stores.sqlite import sqlite_url
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.finalists=1"]
 MXFP8 = ["model.quantization=mxfp8", "search.tile_trials=8", "search.trials=2", *QUICK]
 ONE_SHAPE = ["bench.shapes=[[4096,4096,1]]", "bench.rows=[16]", "gemm.tiles=null"]
@@ -114,7 +116,6 @@ def test_a_clear_loser_is_pruned(modelled, result, mlflow_runs):
 @pytest.mark.parametrize(
     ("fault", "reason"), [("abort", "Aborted"), ("hang", "no progress"), ("raise", "ZeroDiv")]
 )
-@pytest.mark.thorough("hang", "raise")
 def test_a_fault_costs_one_trial_and_its_reason_is_recorded(fault, reason, modelled, result, mlflow_runs):
     modelled.set(faults={"chunk 512": fault})
     modelled("tune", "search.trials=6", "worker.timeout_s=2", *QUICK, "out=run")
@@ -169,7 +170,6 @@ def test_experts_are_tuned_stored_and_served_beside_linear_layers(modelled, resu
     assert {found["shape"]["experts"] for found in result("tuned")["tiles"]} == {0, 32}
 
 
-@pytest.mark.thorough
 def test_winners_that_slow_a_whole_step_are_not_kept(modelled, result):
     modelled.set(device="Modelled GPU", tuned_tiles_slow_a_step=True)
     assert "the given tiles stay" in modelled("tune", *MXFP8, "out=run").stderr
@@ -178,7 +178,6 @@ def test_winners_that_slow_a_whole_step_are_not_kept(modelled, result):
 
 
 @pytest.mark.parametrize("change", [{"versions": {"triton": "4"}}, {"versions": {"gemm_kernel": "new"}}])
-@pytest.mark.thorough("change0")
 def test_under_other_versions_a_winner_is_only_a_starting_point(change, modelled, result):
     modelled.set(device="Modelled GPU")
     modelled("bench gemm", *ONE_SHAPE, "search.tile_trials=24", "out=old")
@@ -191,7 +190,6 @@ def test_under_other_versions_a_winner_is_only_a_starting_point(change, modelled
     assert result("near")["tiles"][0]["tile"] == old["tile"]
 
 
-@pytest.mark.thorough
 def test_a_table_from_elsewhere_is_checked_once_and_keeps_its_label(modelled, result):
     modelled.set(device="Other GPU")
     modelled(
@@ -219,7 +217,6 @@ def test_a_table_from_elsewhere_is_checked_once_and_keeps_its_label(modelled, re
 
 
 @pytest.mark.parametrize("sampler", ["model", "tpe", "random"])
-@pytest.mark.thorough("tpe", "random")
 def test_a_tile_that_brings_the_worker_down_costs_one_trial(sampler, modelled, result, mlflow_runs):
     modelled.set(device="Modelled GPU", faults={"stream": "abort"})
     modelled("bench gemm", *ONE_SHAPE, "search.tile_trials=10", f"search.tile_sampler={sampler}", "out=run")

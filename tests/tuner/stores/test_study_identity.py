@@ -19,6 +19,8 @@ from servetune.tuner.stores import conditions, tables
 from servetune.tuner.stores.database import Database
 from servetune.tuner.trials.settings import Settings
 
+pytestmark = pytest.mark.thorough
+
 STUDY = ["search.study=s", "search.trials=3", "search.tile_trials=4", "search.finalists=1"]
 STUDY += ["search.confirm_repeats=2", "out=run"]
 GPU = {"device": "Modelled GPU"}

@@ -20,6 +20,8 @@ from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.stores.studies import STUDY_FORMAT
 from servetune.tuner.trials.trial import Trial
 
+pytestmark = pytest.mark.thorough
+
 NAMED = ["model.quantization=nvfp4", "search.study=kept", "search.tile_trials=4", "search.finalists=2"]
 FRONT = ["search.objective=pareto", "search.study=front", "search.trials=5", "search.finalists=1"]
 KILLED = ["model.quantization=mxfp8", "search.tile_trials=4", "search.trials=6", "search.finalists=1"]

@@ -14,6 +14,8 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from servetune.tuner.stores.sqlite import sqlite_url
 from servetune.tuner.tracking.mlflow_server import MlflowClient
 
+pytestmark = pytest.mark.thorough
+
 
 class Refusing(BaseHTTPRequestHandler):
     def refuse(self):

@@ -15,6 +15,8 @@ import pytest
 from servetune.tuner.base.urls import redacted, scrubbed
 from servetune.tuner.tracking.mlflow_server import MlflowClient
 
+pytestmark = pytest.mark.thorough
+
 QUICK = ["search.confirm_repeats=2", "search.trials=2"]
 SECRET = "hunter2"
 
@@ -63,7 +65,6 @@ def test_a_message_loses_a_password_in_its_decoded_form_too():
 
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=1,2"]])
 @pytest.mark.parametrize("in_a_file", [False, True])
-@pytest.mark.thorough("False-sweep1", "True-sweep0")
 def test_a_run_finishes_without_its_server_and_no_credential_is_kept(
     sweep, in_a_file, modelled, result, closed_port
 ):
@@ -128,7 +129,6 @@ class Gateway(BaseHTTPRequestHandler):
 
 @pytest.mark.services
 @pytest.mark.parametrize(("counted", "sender"), [("runs/create", "sync"), ("log-batch", "measure")])
-@pytest.mark.thorough("log-batch")
 def test_what_an_outage_held_back_is_sent_later_and_only_once(counted, sender, modelled, mlflow_runs):
     with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
         threading.Thread(target=gateway.serve_forever, daemon=True).start()

@@ -18,6 +18,8 @@ from servetune.tuner.processes.worker import Worker
 from servetune.tuner.trials.trial import Trial
 from tiny_heads import PROMPTS, TOKENS
 
+pytestmark = pytest.mark.thorough
+
 COLLAPSE = ["fault=small_graph_draft_kv", "arm=disaggregated", "workload.concurrency=2"]
 
 
@@ -33,7 +35,6 @@ def tiny(servetune, checkpoints, heads):
     ]
 
 
-@pytest.mark.thorough
 def test_every_arm_kv_path_head_and_graph_size_gives_the_same_counts(tiny, configs, heads, device):
     (config,) = configs(*tiny, "context.page_size=8", "context.max_batch=2", "context.prefill_chunk=20")
     config = config.changed({"device": device.type})
@@ -113,7 +114,6 @@ def test_a_reference_passes_a_healthy_run_and_fails_the_collapse(tiny, servetune
         ("none", [], []),
     ],
 )
-@pytest.mark.thorough("drop_draft_kv", "none")
 def test_diagnose_names_the_cause(fault, conditions, remedy, tiny, servetune, result, heads):
     other_head = f"diagnose.other_head={heads / 'mha'}"
     outcome = servetune(
@@ -125,7 +125,6 @@ def test_diagnose_names_the_cause(fault, conditions, remedy, tiny, servetune, re
     assert found["cause"] == (conditions[0] if conditions else None)
 
 
-@pytest.mark.thorough
 def test_tune_steers_clear_of_a_fault_that_it_is_not_told_of(tiny, servetune, result):
     outcome = servetune("tune", *tiny, *COLLAPSE, "search.confirm_repeats=2", "out=o")
     assert outcome.code == 0, outcome.stderr
@@ -143,7 +142,6 @@ def test_tune_writes_no_best_config_when_no_trial_passes(tiny, servetune, result
     assert (Path("o/best.yaml").exists(), Path("o/junit.xml").exists()) == (False, True)
 
 
-@pytest.mark.thorough
 def test_train_draft_saves_heads_that_serve_conversations(servetune, checkpoints, result, device):
     model = f"model.path={checkpoints('qwen3')}"
     budget = ["train.max_prompts=6", "train.max_tokens=12", "train.samples=2", "train.epochs=3"]
@@ -190,7 +188,6 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize("victim", ["context role", "worker"])
-@pytest.mark.thorough
 def test_a_role_that_dies_ends_the_run_and_leaves_no_process(victim, checkpoints, tmp_path, device):
     endless = [
         "workload=synthetic",

@@ -18,6 +18,8 @@ from servetune.tuner.trials.trial import Trial
 from tiny_heads import PROMPTS, TOKENS
 from tiny_models import edit_json, reference_model, transformers_greedy
 
+pytestmark = pytest.mark.thorough
+
 M3 = "minimax_m3_vl_text"
 _single = {}
 
@@ -85,9 +87,6 @@ def tokens_and_accepted(run):
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(v.split(".")[-1] for v in value[:7]),
 )
-@pytest.mark.thorough(
-    "nvfp4", "random_weights", "qwen3_moe", "text--tp=2", "disaggregated,tp=1", "disaggregated,tp=2"
-)
 def test_ranks_give_the_single_ranks_tokens_and_acceptance(name, shared, ranks, tiny, served, checkpoints):
     if (key := (name, *shared)) not in _single:
         _single[key] = served(*tiny(name), *shared)
@@ -106,7 +105,6 @@ def test_ranks_give_the_single_ranks_tokens_and_acceptance(name, shared, ranks, 
         )
 
 
-@pytest.mark.thorough
 def test_tune_and_bench_engine_run_on_ranks(tiny, servetune, result, checkpoints):
     search = [
         "search.trials=2",
@@ -176,7 +174,6 @@ def test_a_rank_that_dies_ends_the_run_and_leaves_no_process(ranks, count, victi
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.thorough
 def test_a_death_that_no_collective_reports_is_found_and_the_ranks_are_replaced(tiny, configs):
     """Under NCCL every death is of this kind."""
     (config,) = configs(*tiny("llama"), *layout(2))
