@@ -153,7 +153,6 @@ def test_a_modelled_run(kind, modelled, check):
         check(modelled(command, *arguments, code=None).stdout, headline)
         return
     modelled.set(faults={"chunk 8192": "hang"})
-    modelled.make_stores()
     running = forked.start(command, *modelled.arguments, *arguments)
     forked.wait_until(lambda: any("chunk 8192" in call for call in modelled.calls("measure")))
     os.kill(running.pid, signal.SIGINT)

@@ -160,16 +160,6 @@ class Modelled:
         assert code is None or outcome.code == code, outcome.stderr
         return outcome
 
-    def make_stores(self):
-        """For a command in a process of its own, which would take seconds to make them."""
-        from servetune.tuner.stores.database import Database
-        from servetune.tuner.tracking.mlflow_server import TrackingServer
-
-        home = Path("servetune-home").resolve()
-        home.mkdir(exist_ok=True)
-        Database(home).close()
-        TrackingServer(home, None, "servetune").page_of_runs()
-
     def entries(self):
         """The worker's pid, its parent's, the kind of call and what it ran."""
         return [json.loads(line) for line in self.log.read_text().splitlines()]

@@ -33,9 +33,23 @@ def _run(arguments, environment, output, host_module):
     sys.exit(cli.main())
 
 
-def start(*arguments, output="output.txt"):
+def make_stores():
+    """The `servetune` fixture copies them, where a process of its own would take seconds to make them."""
+    from servetune.tuner.stores.database import Database
+    from servetune.tuner.tracking.mlflow_server import TrackingServer
+
+    home = Path("servetune-home").resolve()
+    if not home.exists():
+        home.mkdir()
+        Database(home).close()
+        TrackingServer(home, None, "servetune").page_of_runs()
+
+
+def start(*arguments, output="output.txt", with_stores=True):
     from servetune.tuner.processes.worker import HOST_MODULE
 
+    if with_stores:
+        make_stores()
     command = _FORKS.Process(target=_run, args=(list(arguments), dict(os.environ), output, HOST_MODULE))
     command.start()
     return command

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import random
+import ssl
 import subprocess
 import sys
 import threading
@@ -18,6 +19,9 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+
+if __name__ == "__main__":  # aiohttp would spend a third of each start on reading certificates
+    ssl.SSLContext.set_default_verify_paths = lambda _: None
 
 import yaml
 from aiohttp import web

@@ -3,8 +3,6 @@
 import json
 import os
 import secrets
-import subprocess
-import sys
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,9 +56,8 @@ def test_a_real_study_on_ray_and_postgres_loses_nothing_when_a_worker_is_killed(
     server, experiment = os.environ["SERVETUNE_TEST_MLFLOW"], secrets.token_hex()
     stores = [f"search.storage={postgres}", f"tracking.uri={server}", f"tracking.experiment={experiment}"]
     model = [f"model.path={checkpoints('llama')}", f"draft.path={heads / 'gqa'}", "workload.max_tokens=12"]
-    command = forked.start(
-        "tune", cluster, "cluster.workers=2", *stores, *model, *QUICK, "search.trials=12", "out=run"
-    )
+    arguments = [cluster, "cluster.workers=2", *stores, *model, *QUICK, "search.trials=12", "out=run"]
+    command = forked.start("tune", *arguments, with_stores=False)
     wait_until(lambda: Path("output.txt").exists() and "trial 2:" in Path("output.txt").read_text())
     wait_until(lambda: any(actor.kill() is None for actor in actors()))
     command.join()
@@ -148,15 +145,7 @@ def test_a_sweep_runs_through_each_launcher(launcher, servetune, checkpoints, re
         "search.trials=2",
         *QUICK,
     ]
-    command = [
-        sys.executable,
-        "-m",
-        "servetune",
-        "tune",
-        f"model.path={checkpoints('llama')}",
-        *SMALL,
-        *sweep,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2, done.stderr  # that of the job with the bad seed
+    command = forked.start("tune", f"model.path={checkpoints('llama')}", *SMALL, *sweep)
+    command.join()
+    assert command.exitcode == 2, Path("output.txt").read_text()  # that of the job with the bad seed
     assert result("sweep/0")["mlflow_run_id"] in {run.info.run_id for run in mlflow_runs()}

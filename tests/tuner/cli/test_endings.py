@@ -77,7 +77,6 @@ def test_a_limit_on_file_size_names_the_store_that_met_it(servetune, checkpoints
 def test_further_interrupts_neither_show_nor_cost_a_file(command, modelled):
     hanging = {"measure": "chunk", "tune": "chunk 8192", "compare": "chunk 8192"}[command]
     modelled.set(faults={hanging: "hang"})
-    modelled.make_stores()
     sides = ["compare.key=engine.prefill_chunk", "compare.values=[512,8192]"]
     running = forked.start(command, *modelled.arguments, *QUICK, *sides, "out=run")
     forked.wait_until(lambda: any(hanging in call for call in modelled.calls("measure")))

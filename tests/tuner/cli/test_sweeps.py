@@ -18,7 +18,6 @@ IN_JOB_1 = "7 clients"
 
 
 def stopped_in_job_1(modelled, command, how, *more):
-    modelled.make_stores()
     modelled.set(faults={IN_JOB_1: "hang"})
     running = forked.start(command, *modelled.arguments, *SWEEP, *more)
     forked.wait_until(lambda: any(IN_JOB_1 in call for call in modelled.calls("measure")))

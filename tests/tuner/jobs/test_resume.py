@@ -59,7 +59,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlfl
     moments = [*[0] * early, *sorted(rng.sample(range(1, calls_in_all - 8), later))]
     before = [], []
     for moment in moments:
-        calls, command = len(modelled.calls("measure")), forked.start(*arguments)
+        calls, command = len(modelled.calls("measure")), forked.start(*arguments, with_stores=False)
         target = moment and max(moment, len(modelled.entries()) + 1)
         wait_until(lambda: len(modelled.entries()) >= target or not command.is_alive())  # noqa: B023
         time.sleep(rng.uniform(0, 0.1 if moment else 3))
@@ -104,7 +104,7 @@ def test_eight_processes_start_on_one_empty_home_and_all_finish(storage, modelle
         "search.trials=3",
         f"search.storage={storage or 'null'}",
     ]
-    commands = [forked.start(*arguments, f"out={n}") for n in range(8)]
+    commands = [forked.start(*arguments, f"out={n}", with_stores=False) for n in range(8)]
     for command in commands:
         command.join()
     assert [command.exitcode for command in commands] == [0] * 8, Path("output.txt").read_text()

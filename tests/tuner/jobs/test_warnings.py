@@ -180,7 +180,9 @@ def test_each_side_of_a_comparison_has_its_own_memory(key, values, servetune, re
             json.dumps({"model_type": "llama", "num_hidden_layers": layers, **sizes})
         )
     sides = [f"compare.key={key}", f"compare.values={values}", "compare.repeats=2", "graphs.batch_sizes=[]"]
-    outcome = servetune("compare", "model.path=large", "model.random_weights=true", *SHORT, *sides, "out=run")
+    model = ["model.path=large", "model.random_weights=true"]
+    workload = [*SHORT, "workload.requests=1", "workload.max_tokens=2", "workload.warm_up=0"]
+    outcome = servetune("compare", *model, *workload, *sides, "out=run")
     assert outcome.code == 0, outcome.stderr
     less, more = (side["metrics"]["memory_gb"] for side in result("run")["sides"])
     assert more - less > 0.15  # the weights differ by 0.23 GB or more
