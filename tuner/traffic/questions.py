@@ -135,8 +135,14 @@ class _QuestionRow:
 
 def _index_of(answer: Any, labels: list[Any] | None) -> int | None:
     """A number in text counts only as a label: as a place, it could count from 0 or from 1."""
+    answer = _whole(answer)
     if labels is None and type(answer) is int:
         return answer
-    names = list(ascii_uppercase) if labels is None else [str(label).strip().upper() for label in labels]
+    names = [str(_whole(label)).strip().upper() for label in (ascii_uppercase if labels is None else labels)]
     name = str(answer).strip().upper()
     return names.index(name) if names.count(name) == 1 else None
+
+
+def _whole(cell: Any) -> Any:
+    """pandas turns a column of whole numbers into floats once one is missing."""
+    return int(cell) if type(cell) is float and cell.is_integer() else cell

@@ -61,7 +61,7 @@ class RowParser:
 
         for column in columns.contents:
             cell = row[column]
-            if cell is not None and cell != "":
+            if cell is not None and cell != "" and not (type(cell) is float and is_empty(cell)):
                 break
         else:
             held = listed(
@@ -84,11 +84,11 @@ class RowParser:
                 content, follow_up = _Request(number, columns, row, self._unused).read(column)
             for column in columns.outputs:
                 cell = row[column]
-                if cell is None or cell == "":
+                if cell is None or cell == "" or (type(cell) is float and is_empty(cell)):
                     continue
                 if output is None:
                     output = cells.length(cell)
-                elif str(cell) != str(output):
+                elif cell != output and str(cell) != str(output):
                     self._unused.add(SUPERSEDED, names[column], number)
             if columns.clock:
                 column = columns.clock.column

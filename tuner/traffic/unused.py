@@ -1,5 +1,6 @@
 """What a file holds and a run does not use. All of it is named: in a warning, or in a note if harmless."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,8 @@ TITLE = Reason(None, "What stands above the header is skipped, starting with {na
 
 
 def is_empty(cell: Any) -> bool:
+    if type(cell) is float:
+        return math.isnan(cell)  # pandas holds a missing cell so, and json.dumps writes it
     return cell is None or cell in ([], {}) or (type(cell) is str and not cell.strip())
 
 

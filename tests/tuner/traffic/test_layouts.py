@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from math import nan
 
 import pytest
 
@@ -136,3 +137,14 @@ def test_an_answer_ends_at_the_tokenizers_end_token_too(of_the_config, checkpoin
     model = ModelText(str(folder))
     listed = of_the_config if isinstance(of_the_config, list) else [of_the_config]
     assert model.stop_tokens == {model.tokenizer.eos_token_id, *listed} - {None}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_nan_in_json_is_an_empty_cell(suffix, tmp_path):
+    names = "messages prompt system max_completion_tokens max_tokens temperature unknown"
+    file = save(
+        tmp_path,
+        suffix,
+        table(names, (nan, "a", nan, 4.0, 4.0, nan, nan), (nan, "b", nan, nan, 3.0, nan, nan)),
+    )
+    assert (requests_in(file), read_traffic(file).notices({"temperature": 0})) == (CAPPED, [])

@@ -1,5 +1,7 @@
 """Multiple-choice questions, in the layouts that people have."""
 
+from math import nan
+
 import pytest
 
 from servetune.runtime.base.errors import BadInput
@@ -45,6 +47,22 @@ def questions_in(file):
 @pytest.mark.parametrize("name", ROWS)
 def test_every_layout_gives_the_same_questions(name, suffix, tmp_path):
     assert questions_in(save(tmp_path, suffix, ROWS[name])) == EXPECTED
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_missing_cells_and_whole_numbers_as_pandas_holds_them(suffix, tmp_path):
+    rows = [
+        {"question": "Fruit?", "A": "Oak", "B": "Pear", "C": nan, "answer": "B", "hint": nan},
+        {"question": "Leaves?", "choices": ["None", "Red", "Green", nan], "answer": 2.0},
+    ]
+    assert questions_in(save(tmp_path, suffix, rows)) == EXPECTED
+
+
+@pytest.mark.parametrize(("answer", "cause"), [(nan, "lacks a question, choices or an"), (0.5, "names none")])
+def test_a_number_that_is_no_place_is_refused(answer, cause, tmp_path):
+    file = save(tmp_path, "jsonl", [{"question": "?", "choices": ["a", "b"], "answer": answer}])
+    with pytest.raises(BadInput, match=cause):
+        read_choice_questions(file)
 
 
 def headerless(tmp_path, firsts):
