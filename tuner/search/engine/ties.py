@@ -1,11 +1,19 @@
 """Trials that tie with the best. A change that adds nothing should not be among the flags to set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from servetune.tuner.search.serving.standings import Scored, Standings
 from servetune.tuner.trials.settings import Settings
 
 # A trial ties if it gives up neither more than this share of the best score, nor of the best gain.
 _SHARE_OF_SCORE, _SHARE_OF_GAIN = 0.005, 0.1
+
+
+def simplest_first(ranked: Sequence[Scored], standings: Standings, baseline: float = 0) -> list[Scored]:
+    """Those with a change that adds nothing fall behind the other feasible ones."""
+    scores = {scored.settings: standings.values(scored)[0] for scored in ranked if standings.feasible(scored)}
+    idle = with_idle_changes(scores, baseline)
+    return sorted(ranked, key=lambda scored: (scored.settings not in scores, scored.settings in idle))
 
 
 def with_idle_changes(scores: Mapping[Settings, float], baseline: float) -> set[Settings]:

@@ -10,6 +10,7 @@ from servetune.tuner.base.console import say
 from servetune.tuner.search.engine.gemm import OurGemm
 from servetune.tuner.search.engine.knobs import THRESHOLD_KNOB, has_an_idle_threshold
 from servetune.tuner.search.engine.starts import Starts
+from servetune.tuner.search.engine.ties import simplest_first
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.trials import ServingSearch
 from servetune.tuner.trials.failure import Failure
@@ -88,7 +89,8 @@ class EngineSearch(ServingSearch):
 
     def _best_with(self, change: dict[str, Any], ranked: list[Scored], otherwise: Settings) -> Settings:
         """The best trial so far to which this change makes a difference, with that change."""
-        changed = (scored.settings.with_values(change) for scored in ranked)
+        # Building on a change that only noise has favoured would carry it into every later trial.
+        changed = (scored.settings.with_values(change) for scored in simplest_first(ranked, self._standings))
         return next(filterfalse(self._is_redundant, changed), otherwise.with_values(change))
 
     def _sampled(self, pinned: dict[str, Any], allows: Callable[[Settings], bool]) -> Iterator[Settings]:

@@ -15,7 +15,7 @@ from servetune.tuner.exports.engines import EXPORTERS
 from servetune.tuner.exports.heads import Head
 from servetune.tuner.search.engine.gemm import OurGemm
 from servetune.tuner.search.engine.starts import Starts
-from servetune.tuner.search.engine.ties import with_idle_changes
+from servetune.tuner.search.engine.ties import simplest_first
 from servetune.tuner.search.engine.trials import EngineSearch
 from servetune.tuner.search.serving.contest import Contest, HeadToHead
 from servetune.tuner.search.serving.standings import Scored
@@ -64,7 +64,9 @@ class EngineTuning(Tuning):
         self._warn_of_refused_choices()
         if search.objective == "pareto":
             self.front = self._measure_front(is_shortlist=False)
-        challengers = self._challengers()
+        standings = self.standings
+        baseline_score = standings.values(standings.default)[0]
+        challengers = simplest_first(standings.challengers(), standings, baseline_score)
         # A runoff is worth its time only where it takes no start.
         last, finalists = self.search.last_server(), challengers[: search.finalists]
         are_live = all(self._starts.server_for(scored.settings).is_same_start(last) for scored in finalists)
@@ -91,12 +93,6 @@ class EngineTuning(Tuning):
             program_of(Deployment(config, head, self._job.loaded.stored_as)) for config in configs
         )
         return changes_between(before, after, EXPORTERS[configs[0].backend.name])
-
-    def _challengers(self) -> list[Scored]:
-        standings, ranked = self.standings, self.standings.challengers()
-        scores = {scored.settings: standings.values(scored)[0] for scored in ranked}
-        passed_over = with_idle_changes(scores, standings.values(standings.default)[0])
-        return sorted(ranked, key=lambda scored: scored.settings in passed_over)
 
     def _in_turns(
         self, sides: Sequence[Scored], repeats: int, stage: str
