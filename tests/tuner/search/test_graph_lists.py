@@ -138,6 +138,12 @@ def test_an_open_loop_is_covered_past_the_batches_that_one_run_met(configs):
     assert search_of(arriving, {1: 9, 3: 1}).graphs.proposed() == [1, 3, 8]
 
 
+def test_an_open_loops_trial_is_not_named_as_having_clients(configs):
+    closed, arriving = (configs("workload.concurrency=8", *extra)[0] for extra in ([], ["workload.rate=2"]))
+    assert str(default_settings(closed)).endswith(", 8 clients")
+    assert str(default_settings(arriving)).endswith(", at most 8 in flight")
+
+
 def test_batches_follow_the_limit_only_if_they_had_reached_it(configs):
     (config,) = configs("engine.max_batch=4", "workload.concurrency=8")
     for histogram, doubled, halved in [({1: 2, 4: 9}, {2: 2, 8: 9}, {1: 2, 2: 9}), ({3: 5}, {3: 5}, {2: 5})]:

@@ -18,7 +18,8 @@ class Knob:
     values: Callable[[Config, Measurement], Iterable[Any]]  # worth trying, given the default config's run
     cost: Cost
     title: str  # in reports
-    label: str | None = None  # in a trial's name, with {} for the value; by default the title and the value
+    # In a trial's name, with {} for the value. By default it is the title and the value.
+    label: str | Callable[[Config], str] | None = None
     priority: int = 0  # among knobs of one cost, the higher is varied first
     is_load: bool = False  # it changes the traffic, so only a Pareto front spans its values
     read: Callable[[Config], Any] | None = None  # if its value is not simply its key's
@@ -28,7 +29,7 @@ class Knob:
     def in_study(self, config: Config) -> StudyKnob:
         key = self.key if isinstance(self.key, str) else self.key(config)
         default = self.read(config) if self.read else config.value_of(key)
-        label = self.label or f"{self.title} {{}}"
+        label = self.label(config) if callable(self.label) else self.label or f"{self.title} {{}}"
         return StudyKnob(self.name, key, default, self.title, label, self.cost, self.is_load)
 
 
@@ -60,6 +61,10 @@ def _concurrencies(config: Config, _: Measurement) -> Iterable[int]:
     return config.search.concurrencies
 
 
+def _clients_label(config: Config) -> str:
+    return "{} clients" if config.workload.is_closed_loop else "at most {} in flight"
+
+
 KNOBS = [
     Knob(
         "draft_length",
@@ -86,7 +91,7 @@ KNOBS = [
         _concurrencies,
         "nothing",
         "clients",
-        "{} clients",
+        _clients_label,
         is_load=True,
     ),
 ]
