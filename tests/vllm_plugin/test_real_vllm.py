@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from folders import SUPPORT
@@ -50,6 +51,7 @@ def config(configs, tmp_path):
         *("engine.max_batch=4", "engine.prefill_chunk=240", "kv.page_size=32", "kv.memory_fraction=0.2"),
         *("graphs.batch_sizes=[]", "out=run"),
     )
+    snapshot_download(config.model.path, allow_patterns=["*.json", "*.safetensors"])  # vLLM runs offline
     flags = FLAGS | {"dtype": "float32", "max-model-len": 256}
     return config.changed(
         {"backend.args": flags, "backend.env": ON_A_CPU | {"VLLM_CACHE_ROOT": str(tmp_path)}}
