@@ -15,6 +15,8 @@ import pytest
 import mock_engine
 from folders import DATA
 from rounding import rounded
+from servetune.tuner.exports.engines import EXPORTERS
+from servetune.tuner.exports.variables import read_by
 
 pytestmark = pytest.mark.thorough
 
@@ -41,6 +43,9 @@ def released(servetune, monkeypatch):
     program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, mock_engine.__file__])} "$@"')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+    # The study is bound to its device, and to the variables that its servers inherited.
+    for name in read_by(EXPORTERS["vllm"], os.environ):
+        monkeypatch.delenv(name)
     monkeypatch.setattr("servetune.tuner.backends.servers.backend.visible_gpus", list)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
 
