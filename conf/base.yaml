@@ -66,6 +66,7 @@ kv:
   page_size: 16
   pages: null
   memory_fraction: 0.9
+  prefix_cache: auto
 
 graphs:
   batch_sizes: auto
@@ -195,6 +196,15 @@ kv_size:
 
 worker:
   timeout_s: 300
+
+serve:
+  host: 127.0.0.1
+  port: 8000
+  name: null
+  context: null
+  max_queue: 1024
+  max_body_mb: 16
+  drain_s: 60
 
 ui:
   port: 5000

@@ -1,7 +1,32 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 EAGER = 0  # stands in for a graph size
+MOST_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """These mean what they do in vLLM: penalties first, then the temperature, min_p, top_k and top_p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0  # as a share of the likeliest token's probability
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and the output
+    presence_penalty: float = 0.0  # this and the next count the output alone
+    frequency_penalty: float = 0.0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    @property
+    def is_argmax(self) -> bool:
+        return not (self.temperature or self.has_penalties)
+
+
+GREEDY = Sampling()
 
 
 class Round(NamedTuple):
@@ -12,14 +37,30 @@ class Round(NamedTuple):
     graph_size: int  # of the step that made the drafts, which is the one before the verification
 
 
+class Logprobs(NamedTuple):
+    """At one position, under the model's own distribution: no sampling setting is applied."""
+
+    actual: float  # of the token that stands there
+    top: list[tuple[int, float]]  # (token, logprob), from the likeliest
+
+
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     seed: int = 0  # fixes this request's samples, whatever it is batched with
+    sampling: Sampling = GREEDY
+    top_logprobs: int | None = None  # how many to list at each position; None asks for no logprobs
+    scores_prompt: bool = False  # the prompt's tokens get logprobs too
+    cache_salt: str | None = None  # requests share cached pages only if this is equal
+    # The engine fills in the rest.
     output: list[int] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # one for each output token
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # one for each prompt token but the first
+    cached_tokens: int = 0  # of the prompt, which the prefix cache served
+    cancelled: bool = False
 
     @property
     def longest(self) -> int:
@@ -28,4 +69,11 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return len(self.output) >= self.max_tokens or not self.stop_tokens.isdisjoint(self.output[-1:])
+        is_full = len(self.output) >= self.max_tokens
+        return is_full or self.cancelled or not self.stop_tokens.isdisjoint(self.output[-1:])
+
+    def fresh(self) -> "Request":
+        """The same request, before any engine has seen it."""
+        return replace(
+            self, output=[], rounds=[], logprobs=[], prompt_logprobs=[], cached_tokens=0, cancelled=False
+        )

@@ -117,6 +117,7 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
         "device": device,
         "draft.name": "eagle3" if tree.get("draft.path") else "gqa" if has_bundled_head else "none",
         "kv.dtype": tree.get("model.dtype"),
+        "kv.prefix_cache": False,  # `serve` may have chosen otherwise
         "probes.logit_requests": 0 if tree.get("gates.min_logit_agreement") is None else 32,
         "model.quantization": stored_as,
         "bench.shapes": "minimax_m3_tp1" if is_default_model else "model",

@@ -27,6 +27,7 @@ from servetune.tuner.config.sections.commands import (
 )
 from servetune.tuner.config.sections.limits import GatesConfig, GoodputConfig, ProbesConfig
 from servetune.tuner.config.sections.search import SearchConfig
+from servetune.tuner.config.sections.serve import ServeConfig
 from servetune.tuner.config.sections.services import ClusterConfig, TrackingConfig, UiConfig, WorkerConfig
 from servetune.tuner.config.sections.serving import (
     ArmConfig,
@@ -45,7 +46,7 @@ from servetune.tuner.traffic.settings import WorkloadConfig
 # The sections of other commands, and of where things run and go.
 UNMEASURED = (
     *("tracking", "cluster", "compare", "diagnose", "train"),
-    *("kv_size", "ui", "bench", "export", "report"),
+    *("kv_size", "serve", "ui", "bench", "export", "report"),
 )
 _AS_IN_FORMAT_1 = {"backend.base": "export", "search.where": "shortlist"}
 
@@ -87,6 +88,7 @@ class Config(Frozen):
     train: TrainConfig
     kv_size: KVSizeConfig
     worker: WorkerConfig
+    serve: ServeConfig
     ui: UiConfig
     bench: BenchConfig
     export: ExportConfig

@@ -20,7 +20,7 @@ _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
 _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
     *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
-    *("model.revision", "draft.revision"),
+    *("model.revision", "draft.revision", "kv.prefix_cache"),
     *("device", "backend.name", "search.paddings", "search.where", "search.live"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )

@@ -35,7 +35,7 @@ class Conversation:
         return max(len(self.opening.prompt), sum(map(len, self.follow_up)) + self.opening.max_tokens)
 
     def first_request(self) -> Request:
-        return replace(self.opening, output=[], rounds=[])
+        return self.opening.fresh()
 
     def second_request(self, first: Request) -> Request | None:
         if not self.follow_up:

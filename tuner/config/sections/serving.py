@@ -89,6 +89,7 @@ class KVConfig(Frozen):
     page_size: int = whole(1, 1024)
     pages: int | None = whole(1, 1 << 30)
     memory_fraction: float = number("a number above 0, up to 1", gt=0, le=1)
+    prefix_cache: Flag
 
 
 class GraphsConfig(Frozen):
