@@ -8,7 +8,7 @@ import numpy as np
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
-from servetune.runtime.scheduling.request import Request
+from servetune.runtime.scheduling.request import Request, Sampling
 from servetune.tuner.base.identity import digest
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
 from servetune.tuner.traffic.encoding import PromptEncoder, TextModel, check_fits
@@ -47,6 +47,10 @@ class Conversation:
 
 def prompts_digest(conversations: Sequence[Conversation]) -> str:
     return digest([(c.opening.prompt, c.opening.max_tokens, c.follow_up) for c in conversations])
+
+
+def _sampling(workload: WorkloadConfig) -> Sampling:
+    return Sampling(workload.temperature, workload.top_p)
 
 
 def _file(workload: WorkloadConfig) -> TrafficFile:
@@ -109,7 +113,7 @@ def conversations_and_notices(
             ids = encoder.token_ids(prompt, max_tokens)
         runs_to_its_cap = workload.ignore_eos or isinstance(prompt.content, int)
         stop_tokens = frozenset() if runs_to_its_cap else model.stop_tokens
-        opening = Request(ids, max_tokens, stop_tokens, rng.getrandbits(63))
+        opening = Request(ids, max_tokens, stop_tokens, rng.getrandbits(63), _sampling(workload))
         conversations.append(Conversation(opening, encoder.follow_up(prompt, max_tokens), prompt.answer))
         check_fits(prompt.origin, conversations[-1].longest_prompt, max_tokens, model)
     return conversations, [*_file_notices(workload, seed), *encoder.notices()]
@@ -136,6 +140,7 @@ def _synthetic(workload: WorkloadConfig, model: TextModel, rng: random.Random) -
             rng.choices(range(model.vocab_size), k=length(workload.prompt_tokens)),
             length(workload.max_tokens),
             seed=rng.getrandbits(63),
+            sampling=_sampling(workload),
         )
         for _ in range(workload.requests)
     ]
