@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from prometheus_client.samples import Sample
@@ -54,8 +55,8 @@ def _vllm_request(chunk: Mapping[str, Any]) -> DraftCounts | None:
     return _from_histogram(*(found[key] for key in keys)) if found else None
 
 
-def _vllm_server(samples: Samples) -> DraftCounts | None:
-    name = "vllm:spec_decode_num_{}_total".format
+def _vllm_server(samples: Samples, prefix: str = "vllm") -> DraftCounts | None:
+    name = f"{prefix}:spec_decode_num_{{}}_total".format
     if name("drafts") not in samples:
         return None
     steps, accepted, drafted = (
@@ -114,6 +115,14 @@ DIALECTS = {
         takes_underscores=True,
         of_request=_vllm_request,
         of_server=_vllm_server,
+    ),
+    "servetune": Dialect(
+        "servetune",
+        extra_fields={"return_token_ids": True},
+        takes_cache_salt=True,
+        help_arguments=("serve", "--help"),
+        of_request=_vllm_request,
+        of_server=partial(_vllm_server, prefix="servetune"),
     ),
     "sglang": Dialect(
         "SGLang",
