@@ -1,10 +1,11 @@
 """One cell's value, from CSV's text or from JSON's and Parquet's types. A ValueError says what is wrong."""
 
-import json
 import math
 import re
 from datetime import UTC, datetime
 from typing import Any
+
+from servetune.runtime.chat.values import decoded, items
 
 MAX_LENGTH = 1 << 24
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
@@ -62,16 +63,6 @@ def date(cell: Any) -> float:
     ).total_seconds()
 
 
-def text(cell: Any) -> str:
-    if type(cell) is not str:
-        raise ValueError("is not text. Put it in quotes")
-    try:
-        cell.encode()
-    except UnicodeEncodeError:
-        raise ValueError("holds half of a surrogate pair. Mend that character") from None
-    return cell
-
-
 def token_ids(cell: Any) -> list[int]:
     ids = items(cell)
     if not (ids and all(type(token) is int for token in ids)):
@@ -84,21 +75,6 @@ def flag(cell: Any) -> bool:
     if word not in ("true", "false"):
         raise ValueError("is neither true nor false. Write one of them")
     return word == "true"
-
-
-def decoded(cell: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON. None for text that is not JSON."""
-    try:
-        return json.loads(cell) if type(cell) is str else cell
-    except (ValueError, RecursionError):
-        return None
-
-
-def items(cell: Any) -> list[Any]:
-    value = decoded(cell)
-    if type(value) is not list:
-        raise ValueError("is not a list. Write it as JSON")
-    return value
 
 
 def fields(cell: Any) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
-from servetune.tuner.traffic.chat_template import FIXED_DATE, TEMPLATE_ERRORS, ChatTemplate, mark, with_turns
-from servetune.tuner.traffic.prompt import Chat, Completion, Prompt
+from servetune.runtime.chat.lengths import is_far_too_long
+from servetune.runtime.chat.template import FIXED_DATE, TEMPLATE_ERRORS, ChatTemplate, mark, with_turns
+from servetune.runtime.chat.turns import Chat
+from servetune.tuner.traffic.prompt import Completion, Prompt
 from servetune.tuner.traffic.template_use import TemplateUse
 from servetune.tuner.traffic.unused import Unused
 
 _ANSWER_MARK = mark("answer")
-_PIECE = 1 << 16  # characters
 
 
 class TextModel(Protocol):
@@ -94,7 +95,7 @@ class PromptEncoder:
             return template.token_ids(chat)
 
     def _refuse_if_far_too_long(self, text: str, prompt: Prompt, max_tokens: int) -> None:
-        if is_far_too_long(text, self._model):
+        if is_far_too_long(text, self._model.tokenizer, self._model.context_limit):
             limit = self._model.context_limit
             raise BadInput(f"{_too_long(prompt.origin, f'over {limit}', max_tokens, limit)} Shorten it.")
 
@@ -111,7 +112,7 @@ class PromptEncoder:
     def _template(self) -> ChatTemplate:
         if self._tokenizer.chat_template is None:
             raise BadInput("workload.chat_template: this model has none. Use workload.chat_template=false.")
-        return ChatTemplate(self._tokenizer)
+        return ChatTemplate(self._tokenizer, fixes_date=True)
 
     @cached_property
     def _template_use(self) -> TemplateUse:
@@ -131,23 +132,6 @@ def _explaining_template_errors(prompt: Prompt) -> Iterator[None]:
         raise BadInput(
             f"{prompt.origin} does not suit the model's chat template ({error}). Mend it."
         ) from None
-
-
-def is_far_too_long(text: str, model: TextModel) -> bool:
-    """Tokenising takes over 100 bytes for each character, so a long text is first counted piece by piece.
-
-    A cut adds a few tokens at most, which twice the limit allows for.
-    """
-    most = 2 * model.context_limit
-    if len(text) <= max(_PIECE, most) or model.tokenizer is None:
-        return False
-    counted = 0
-    for start in range(0, len(text), _PIECE):
-        piece = text[start : start + _PIECE]
-        counted += len(model.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"])
-        if counted > most:
-            return True
-    return False
 
 
 def check_fits(

@@ -1,14 +1,7 @@
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-Message = dict[str, Any]  # its content is text, or a list of two or more texts
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    tools: list[Any] | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # for the chat template
+from servetune.runtime.chat.turns import Chat
 
 
 @dataclass(frozen=True)

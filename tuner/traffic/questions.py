@@ -8,13 +8,14 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
+from servetune.runtime.chat import values
+from servetune.runtime.chat.values import is_empty
 from servetune.tuner.base.files import reading
-from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.delimited import is_delimited
 from servetune.tuner.traffic.layouts import QUESTION_MEANINGS, plain
 from servetune.tuner.traffic.question_csv import CSV_FORM, csv_question_rows, is_letter, is_read, weigh_header
 from servetune.tuner.traffic.rows import Names, RowFormat, read_rows, source_of
-from servetune.tuner.traffic.unused import CONFLICTING, LABEL, UNKNOWN, Unused, is_empty, listed, quoted
+from servetune.tuner.traffic.unused import CONFLICTING, LABEL, UNKNOWN, Unused, listed, quoted
 
 _KEY = "probes.multiple_choice"
 _JSON_FORM = 'Write {"question": "...", "choices": ["...", "..."], "answer": 0 or "A"} on each line.'
@@ -90,7 +91,7 @@ class _QuestionRow:
         given, labels = self._choices()
         if any(isinstance(choice, dict | list | bytes) for choice in given):
             raise ValueError("has a choice that is not text")
-        choices = ["" if is_empty(choice) else cells.text(str(choice)) for choice in given]
+        choices = ["" if is_empty(choice) else values.text(str(choice)) for choice in given]
         while choices and not choices[-1]:  # other questions of the table have more
             choices.pop()
         if "" in choices:
@@ -101,7 +102,7 @@ class _QuestionRow:
         if index is None or not 0 <= index < len(choices):
             raise ValueError(f"has the answer {answer!r}, which names none of its choices")
         origin = f"{self._unused.source} {self._number}"
-        return ChoiceQuestion(cells.text(question), tuple(choices), index, origin)
+        return ChoiceQuestion(values.text(question), tuple(choices), index, origin)
 
     def _choices(self) -> tuple[list[Any], list[Any] | None]:
         """With their labels, if the row gives any."""
@@ -115,7 +116,7 @@ class _QuestionRow:
         for letter, cell in self._lettered.items():
             if not is_empty(cell):
                 self._unused.add(CONFLICTING, letter, self._number)
-        match cells.decoded(self._cells["choices"]):
+        match values.decoded(self._cells["choices"]):
             case {"text": list(texts), "label": list(labels), **others} if len(texts) == len(labels):
                 self._name_unknown(others)
                 return texts, labels

@@ -6,9 +6,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.chat import values
+from servetune.runtime.chat.turns import Chat, Flaw, Message
+from servetune.runtime.chat.turns import content as read_content
+from servetune.runtime.chat.turns import messages as read_messages
+from servetune.runtime.chat.values import is_empty
 from servetune.tuner.traffic import cells, chats
 from servetune.tuner.traffic.columns import FORMS, Columns, locate_columns, own_name
-from servetune.tuner.traffic.prompt import Chat, Completion, Content, Message, Prompt
+from servetune.tuner.traffic.prompt import Completion, Content, Prompt
 from servetune.tuner.traffic.rows import Names
 from servetune.tuner.traffic.sampling import RowSampling
 from servetune.tuner.traffic.totals import says_total
@@ -19,7 +24,6 @@ from servetune.tuner.traffic.unused import (
     SUPERSEDED,
     Reason,
     Unused,
-    is_empty,
     listed,
     quoted,
 )
@@ -27,8 +31,8 @@ from servetune.tuner.traffic.unused import (
 _Value = TypeVar("_Value")
 # By a column's plain name: the template's name for it, and how its cell is read.
 _SETTINGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "reasoningeffort": ("reasoning_effort", cells.text),
-    "documents": ("documents", cells.items),
+    "reasoningeffort": ("reasoning_effort", values.text),
+    "documents": ("documents", values.items),
     "addgenerationprompt": ("add_generation_prompt", cells.flag),
     "continuefinalmessage": ("continue_final_message", cells.flag),
 }
@@ -49,7 +53,7 @@ class RowParser:
             columns = locate_columns(names, row, f"{self._source} {number}", self._with_times)
             self.columns_by_names[names] = columns
         for column in columns.nested:
-            if type(inner := cells.decoded(row[column])) is dict:
+            if type(inner := values.decoded(row[column])) is dict:
                 return self.parse(number, *_spliced(names, row, column, inner))
         if columns.caption is not None and says_total(row[columns.caption]):
             self.rows_of_totals.append(number)
@@ -79,7 +83,7 @@ class RowParser:
             if is_plain and meaning == "length":
                 content = cells.length(cell)
             elif is_plain and meaning == "prompt" and type(cell) is str and columns.url is None:
-                content = cells.text(cell)
+                content = values.text(cell)
             else:
                 content, follow_up = _Request(number, columns, row, self._unused).read(column)
             for column in columns.outputs:
@@ -140,15 +144,15 @@ class _Request:
         elif meaning == "turns":
             content, follow_up = self._turns(column)
         elif meaning == "chat" or type(first_item) is dict:
-            content = self._chat(chats.messages(cell, self._name), column)
+            content = self._chat(read_messages(cell, self._name_flaw), column)
         elif meaning in ("ids", "input_ids") or type(first_item) is int:
             content = cells.token_ids(cell)
         elif type(cell) is list:
             raise ValueError("is not one prompt. Give each text or list of ids a row of its own")
         elif self._goes_to_completions():
-            content = Completion(cells.text(cell))
+            content = Completion(values.text(cell))
         else:
-            content = self._user_turn(cells.text(cell), column)
+            content = self._user_turn(values.text(cell), column)
         self._name_other_contents(column, content)
         if not isinstance(content, Chat | str | None):
             for other in self._filled(self._columns.beside_chat):
@@ -160,7 +164,7 @@ class _Request:
         return url.endswith("/completions") and not url.endswith("/chat/completions")
 
     def _turns(self, column: int) -> tuple[Content | None, str | None]:
-        turns = chats.user_turns(self._row[column], self._name)
+        turns = chats.user_turns(self._row[column], self._name_flaw)
         if len(turns) > 2:
             self._name(LATER_TURNS, self._columns.names[column])
         return self._user_turn(turns[0], column) if turns else None, turns[1] if len(turns) > 1 else None
@@ -174,13 +178,13 @@ class _Request:
     def _chat(self, messages: list[Message], column: int) -> Chat | None:
         name, settings = self._columns.names[column], self._settings()
         if not settings.get("continue_final_message"):
-            whole, messages = messages, chats.without_last_answer(messages, self._name)
+            whole, messages = messages, chats.without_last_answer(messages, self._name_flaw)
             if len(messages) < len(whole):
                 self._name(LAST_ANSWER, name)
         if not any(message["role"] in ("user", "tool") for message in messages):
             return None
         for other in self._filled(self._columns.with_meaning("system")):
-            system = self._cell(other, partial(chats.content, name_unused=self._name))
+            system = self._cell(other, partial(read_content, name_unused=self._name_flaw))
             if messages[0]["role"] not in ("system", "developer"):
                 messages = [{"role": "system", "content": system}, *messages]
             elif messages[0]["content"] != system:  # the chat's own wins, as in LLaMA-Factory
@@ -227,6 +231,9 @@ class _Request:
         except ValueError as error:
             name, cell = self._columns.names[column], self._row[column]
             raise _bad_cell(self._unused.source, self._number, name, cell, error) from None
+
+    def _name_flaw(self, flaw: Flaw, name: str) -> None:
+        self._name(chats.REASONS[flaw], name)
 
     def _name(self, reason: Reason, name: str) -> None:
         self._unused.add(reason, name, self._number)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from servetune.runtime.base.notices import Notice
-from servetune.tuner.traffic import cells
+from servetune.runtime.chat import values
+from servetune.runtime.chat.values import is_empty
 from servetune.tuner.traffic.columns import own_name
 from servetune.tuner.traffic.layouts import plain
-from servetune.tuner.traffic.unused import SAMPLING, Unused, is_empty
+from servetune.tuner.traffic.unused import SAMPLING, Unused
 
 # Clients send these values by default, and each is what a run does anyway.
 _WITHOUT_EFFECT = {
@@ -45,5 +46,5 @@ def _typed(cell: Any) -> Any:
     """CSV has only text."""
     if type(cell) is not str:
         return cell
-    value = cells.decoded(cell.lower())
+    value = values.decoded(cell.lower())
     return cell if value is None else value

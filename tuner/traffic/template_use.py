@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from servetune.tuner.traffic.chat_template import TEMPLATE_ERRORS, ChatTemplate, joined, mark
-from servetune.tuner.traffic.chats import OPTIONAL_FIELDS, STRUCTURAL_FIELDS
-from servetune.tuner.traffic.prompt import Chat
-from servetune.tuner.traffic.unused import LABEL, NOT_IN_TEMPLATE, Unused, is_empty
+from servetune.runtime.chat.template import TEMPLATE_ERRORS, ChatTemplate, joined, mark
+from servetune.runtime.chat.turns import OPTIONAL_FIELDS, STRUCTURAL_FIELDS, Chat
+from servetune.runtime.chat.values import is_empty
+from servetune.tuner.traffic.unused import LABEL, NOT_IN_TEMPLATE, Unused
 
 _TOOL_FIELDS = ("type", "function", "name", "description", "parameters", "strict")
 _CALL_FIELDS = ("type", "function", "name", "arguments", "id", "index")

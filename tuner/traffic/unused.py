@@ -1,8 +1,6 @@
 """What a file holds and a run does not use. All of it is named: in a warning, or in a note if harmless."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 from servetune.runtime.base.notices import Notice, RunWarning
 
@@ -51,12 +49,6 @@ LABEL = Reason(None, "Not used, since it does not change what is sent: {names} (
 SUPERSEDED = Reason(None, "Not used where another column stands for it: {names} ({origin}).")
 LAST_ANSWER = Reason(None, "A last answer in {names} is not sent, since the model gives it anew ({origin}).")
 TITLE = Reason(None, "What stands above the header is skipped, starting with {names} ({origin}).")
-
-
-def is_empty(cell: Any) -> bool:
-    if type(cell) is float:
-        return math.isnan(cell)  # pandas holds a missing cell so, and json.dumps writes it
-    return cell is None or cell in ([], {}) or (type(cell) is str and not cell.strip())
 
 
 def listed(names: list[str]) -> str:

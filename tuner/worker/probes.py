@@ -7,13 +7,13 @@ import torch
 
 from servetune.kernels.gemm.routes import Gemm, NativeGemm
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.chat.lengths import is_far_too_long
 from servetune.runtime.kv.batch import upload
 from servetune.runtime.kv.cache import KV_DTYPES
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.tuner.analysis.accuracy import matches_gsm8k
 from servetune.tuner.config.schema import Config
-from servetune.tuner.traffic.encoding import is_far_too_long
 from servetune.tuner.traffic.questions import ChoiceQuestion, QuestionFile, read_choice_questions
 from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.measurement import RequestRecord
@@ -102,7 +102,7 @@ class Probes:
         tokenizer = self._source.tokenizer
         if tokenizer is None:
             raise BadInput("probes.multiple_choice: the model has no tokenizer. Set the key to null.")
-        if is_far_too_long(question.prompt, self._source):
+        if is_far_too_long(question.prompt, self._source.tokenizer, self._source.context_limit):
             raise BadInput(f"{question.origin} is far past the context limit. Shorten it.")
         answered = tokenizer([f"{question.prompt} {letter}" for letter in question.letters])["input_ids"]
         tokens, letters = answered[0][:-1], [ids[-1] for ids in answered]

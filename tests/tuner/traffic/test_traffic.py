@@ -11,11 +11,11 @@ import pytest
 from pyarrow import parquet
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.chat.turns import Chat
 from servetune.runtime.weights.text import ModelText
 from servetune.tuner.base import files as user_files
 from servetune.tuner.traffic import rows
 from servetune.tuner.traffic.files import read_traffic
-from servetune.tuner.traffic.prompt import Chat
 from servetune.tuner.traffic.workloads import arrival_times, build_conversations
 
 AZURE = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, TemplateError
 
-from servetune.tuner.traffic.prompt import Chat, Message
+from servetune.runtime.chat.turns import Chat, Message
 
 # What a template raises for a chat that it cannot take.
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, RecursionError)
@@ -31,10 +31,11 @@ class _Template:
 
 
 @cache
-def _inspected(text: str) -> _Template:
+def _inspected(text: str, fixes_date: bool) -> _Template:
     names = frozenset(value for _, kind, value in Environment().lex(text) if kind == "name")
     knows_developer = "'developer'" in text or '"developer"' in text
-    return _Template(_fixed_clock() + text if "strftime_now" in names else text, names, knows_developer)
+    clock = _fixed_clock() if fixes_date and "strftime_now" in names else ""
+    return _Template(clock + text, names, knows_developer)
 
 
 def _fixed_clock() -> str:
@@ -46,8 +47,8 @@ def _fixed_clock() -> str:
 class ChatTemplate:
     """Its methods raise TEMPLATE_ERRORS."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, fixes_date: bool) -> None:
+        self._tokenizer, self._fixes_date = tokenizer, fixes_date
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages"} - {*PROMPT_ARGUMENTS, "kwargs"}
         self._takes_parts: dict[_Template, bool] = {}
@@ -63,7 +64,7 @@ class ChatTemplate:
 
     def _template(self, chat: Chat) -> _Template:
         """A model may have another for chats with tools."""
-        return _inspected(self._tokenizer.get_chat_template(tools=chat.tools))
+        return _inspected(self._tokenizer.get_chat_template(tools=chat.tools), self._fixes_date)
 
     def _apply(self, chat: Chat, tokenize: bool) -> Any:
         if reserved := sorted(self._reserved & chat.settings.keys()):
