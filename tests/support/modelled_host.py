@@ -13,6 +13,7 @@ from pathlib import Path
 
 from servetune.kernels.gemm.rules import why_illegal
 from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import DeviceService, ServingService, TextService, TileService
 from servetune.tuner.search.serving.knobs import default_settings
@@ -34,6 +35,14 @@ def tile_us(shape, tile):
 
 def step_ms(size, tiles):
     return 1 + size / 8 + sum(tile_us(shape, tile) - shape.n * shape.k / 1e6 for shape, tile in tiles) / 1e3
+
+
+def prompts_of(config, shared):
+    return [[1] * shared + [2 + n] * (400 - shared) for n in range(config.workload.requests)]
+
+
+def rounds_of(accepted, tokens):
+    return tuple(Round(position, accepted, 0) for position in range(1, tokens, 1 + accepted))
 
 
 def settings_text(config):
@@ -137,16 +146,20 @@ class Host(DeviceService, TextService, ServingService, TileService):
             size = next((s for s in sizes if s == batch or (s > batch and knobs.padding)), None)
             replays[size] += steps
             milliseconds += steps * step_ms(size or 8 * batch + 16, trial.tiles)
-        milliseconds *= self.settings.get("slowdown", 1)
+        prompts = prompts_of(trial.loaded_config, self.settings.get("shared_prefix", 0))
+        is_reused = config.kv.prefix_cache and self.settings.get("shared_prefix")
+        milliseconds *= (0.8 if is_reused else 1) * self.settings.get("slowdown", 1)
         seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, 0.001))
         if seconds > 2 * give_up_after_s:
             return Failure("too slow", pruned=True)
         latency = step_ms(reach, ()) * (tokens - 1) / 1e3
         wait = (1 + knobs["prefill_chunk"] / 1024) / 1e3
-        request = RequestRecord([1] * 400, [2] * tokens, seconds - latency - wait, seconds - latency, seconds)
+        times = seconds - latency - wait, seconds - latency, seconds
+        accepted = config.draft.tokens - bool(is_reused and config.fault == "stale_draft_page")
+        rounds = rounds_of(accepted, tokens) if config.draft.tokens else ()
         return Measurement(
-            0,
-            (request,) * count,
+            config.draft.tokens,
+            tuple(RequestRecord(prompt, [2] * tokens, *times, n, rounds) for n, prompt in enumerate(prompts)),
             Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0),
             GemmUse("none", "none", None, (), ()),
             KVUse(1, 1, 1, 0, 1.0, 1),

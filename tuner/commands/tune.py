@@ -12,7 +12,7 @@ from servetune.tuner.search.engine.knobs import engine_knobs
 from servetune.tuner.search.engine.setup import check_flags, for_tuning, runs_on_an_engine
 from servetune.tuner.search.engine.tuning import EngineTuning
 from servetune.tuner.search.serving.given_space import with_given_space
-from servetune.tuner.search.serving.knobs import KNOBS
+from servetune.tuner.search.serving.knobs import KNOBS, open_knobs
 from servetune.tuner.search.serving.tuning import Tuning
 from servetune.tuner.search.serving.write_up import WriteUp
 from servetune.tuner.trials.failure import GateFailed
@@ -24,7 +24,7 @@ def run(invocation: Invocation) -> None:
     on_an_engine = runs_on_an_engine(given)
     early = given.provisional
     built_in = engine_knobs(early) if on_an_engine else KNOBS
-    names = [knob.name for knob in with_given_space(built_in, early, lambda *_: early)]
+    names = open_knobs(with_given_space(built_in, early, lambda *_: early), given)
     plan = JobPlan("search", knobs=names, shares_work=True)
     check = check_flags if on_an_engine else lambda *_: None
     with (

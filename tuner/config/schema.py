@@ -48,7 +48,7 @@ UNMEASURED = (
     *("tracking", "cluster", "compare", "diagnose", "train"),
     *("kv_size", "serve", "ui", "bench", "export", "report"),
 )
-_AS_IN_FORMAT_1 = {"backend.base": "export", "search.where": "shortlist"}
+_AS_IN_FORMAT_1 = {"backend.base": "export", "search.where": "shortlist", "kv.prefix_cache": False}
 
 
 class RolePlacement(NamedTuple):
@@ -65,7 +65,7 @@ class Config(Frozen):
     out: AbsolutePath = Field(description="the path of a folder, or null")
     device: Literal["cpu", "cuda"]
     seed: int = whole(0, 2**32 - 1)
-    fault: Literal["none", "drop_draft_kv", "small_graph_draft_kv"]
+    fault: Literal["none", "drop_draft_kv", "small_graph_draft_kv", "stale_draft_page"]
     model: ModelConfig
     draft: DraftConfig
     arm: ArmConfig

@@ -20,10 +20,12 @@ _NOT_SAVED = ("home", "out", "fault", *UNMEASURED)
 _SAVED_AS_GIVEN = (
     *("model.dtype", "model.quantization", "draft.name", "kv.dtype", "engine.prefill_graphs"),
     *("workload.replay", "workload.warm_up", "context.tp", "context.ep", "context.attention_dp"),
-    *("model.revision", "draft.revision", "kv.prefix_cache"),
+    *("model.revision", "draft.revision"),
     *("device", "backend.name", "search.paddings", "search.where", "search.live"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )
+# Nobody has chosen against these, so `serve` or a later override may turn them on.
+_AUTO_WHILE_OFF = ("kv.prefix_cache",)
 
 
 def best_yaml(
@@ -42,7 +44,8 @@ def best_yaml(
     values["search"] |= {"study": None, "storage": None}
     is_stock = config.backend.base == "stock"
     unused = [key for key in flatten(values) if is_stock and key.startswith(OF_OUR_SCHEDULER)]
-    for key in {*_SAVED_AS_GIVEN, *unused} - set(tuned_keys):
+    undecided = [key for key in _AUTO_WHILE_OFF if given.as_given(key) == "auto" and not config.value_of(key)]
+    for key in {*_SAVED_AS_GIVEN, *unused, *undecided} - set(tuned_keys):
         Tree(values).set(key, given.as_given(key))
     faulty = config.fault != "none" and f"Tuned under fault={config.fault}, which is left out here."
     header = "".join(f"# {line}\n" for line in (caveat, faulty) if line) + _HEADER.format(name=name)

@@ -53,6 +53,8 @@ def _export(deployment: Deployment, version: Version) -> Export:
         router = ("python3", "-m", "sglang_router.launch_router")
         programs.append(Program("router", None, router, (*arguments, *address)))
         caveats.append("The roles need the packages mooncake-transfer-engine and sglang-router.")
+        if deployment.config.kv.prefix_cache:
+            caveats.append("kv.prefix_cache: only SGLang's prefill role keeps a cache.")
     return Export(programs, caveats)
 
 
@@ -94,7 +96,8 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "max-running-requests": role.max_batch * replicas,
             "chunked-prefill-size": chunk * replicas,
             "enable-mixed-chunk": role.name == "aggregated" and not head,
-            "disable-radix-cache": True,
+            "disable-radix-cache": not config.kv.prefix_cache,
+            "enable-cache-report": config.kv.prefix_cache,  # which tells a request's cached tokens
             "sampling-defaults": "openai",  # or the checkpoint's top_k and penalties would apply
             "kv-cache-dtype": deployment.kv_dtype,
             "page-size": page,
@@ -118,7 +121,7 @@ SGLANG = Exporter(
     variable_prefixes=("SGLANG_", "SGL_"),
     stock_settings={
         **dict.fromkeys(("model-path", "revision", "host", "port", "quantization", "enable-metrics")),
-        **dict.fromkeys(("attn-dp-size", "enable-dp-attention", "dp-size")),
+        **dict.fromkeys(("attn-dp-size", "enable-dp-attention", "dp-size", "enable-cache-report")),
         **dict.fromkeys(f"speculative-draft-model-{name}" for name in ("path", "revision", "quantization")),
         **dict.fromkeys(
             f"speculative-{name}" for name in ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")

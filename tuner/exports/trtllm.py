@@ -65,7 +65,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         "max_num_tokens": deployment.step_tokens(role) + max(block - role.prefill_chunk, 0),
         "enable_chunked_prefill": True,
         "kv_cache_config": {
-            "enable_block_reuse": False,
+            "enable_block_reuse": config.kv.prefix_cache,
             "dtype": "fp8" if config.kv.dtype == "fp8" else "auto",
             "tokens_per_block": block,
             "free_gpu_memory_fraction": config.kv.memory_fraction,
@@ -115,7 +115,7 @@ TRTLLM = Exporter(
         **dict.fromkeys(("revision", "tokenizer_revision", "return_perf_metrics")),
         **dict.fromkeys(("speculative_config", "sparse_attention_config")),
         **{"tensor_parallel_size": 1, "moe_expert_parallel_size": 1, "enable_attention_dp": False},
-        # Its requests take no salt, so a repeat would find its prompts in the cache.
+        # Its requests take no salt, so only this setting keeps them from its cache.
         "kv_cache_config": {"enable_block_reuse": None, "dtype": "auto"},
     },
     takes_json_flags=False,

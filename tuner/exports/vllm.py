@@ -87,7 +87,9 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "max-num-seqs": role.max_batch,
             "max-num-batched-tokens": deployment.step_tokens(role),
             "enable-chunked-prefill": True,
-            "no-enable-prefix-caching": True,
+            "enable-prefix-caching": config.kv.prefix_cache,
+            "no-enable-prefix-caching": not config.kv.prefix_cache,
+            "enable-prompt-tokens-details": config.kv.prefix_cache,  # which tells a request's cached tokens
             "generation-config": "vllm",  # or the checkpoint's top_k and penalties would apply
             "kv-cache-dtype": deployment.kv_dtype,
             "block-size": block,
@@ -141,6 +143,7 @@ VLLM = Exporter(
         **dict.fromkeys(("model", "revision", "tokenizer-revision", "host", "port", "quantization")),
         **dict.fromkeys(("data-parallel-size", "enable-expert-parallel")),
         **dict.fromkeys(("speculative-config", "per-request-spec-decode-metrics")),
+        **dict.fromkeys(("enable-prefix-caching", "enable-prompt-tokens-details")),
         **{"dtype": "bfloat16", "kv-cache-dtype": "bfloat16", "tensor-parallel-size": 1},
     },
     switch_off=_switch_off,

@@ -73,7 +73,7 @@ class Judge:
         self._baseline = _speculation(baseline.config), counts_of(run)
 
     def control(self, trial: Trial, backend: Backend | None = None) -> tuple[Counts, ...]:
-        """The same head and draft length on the plainest path: one process, no graphs, KV of its own."""
+        """The same head and draft length on the plainest path: one process, no graphs, no reused KV."""
         base, draft = trial.loaded_config, trial.config.draft
         plainest = base.model_copy(update={"draft": draft}).changed(
             {
@@ -81,6 +81,7 @@ class Judge:
                 "graphs.batch_sizes": [],
                 "engine.prefill_graphs": [],
                 "draft.kv": "separate",
+                "kv.prefix_cache": False,
                 "workload.concurrency": max(base.workload.concurrency, base.engine.max_batch),
                 "workload.rate": None,
                 "workload.replay": False,

@@ -13,9 +13,9 @@ from servetune.tuner.base.console import say
 from servetune.tuner.base.files import check_writable
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs import run_folder
+from servetune.tuner.jobs.config_notices import notices_on
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job
@@ -86,10 +86,7 @@ def open_job(
         )
         job.note(*loaded.notes)
         job.given_tiles = checked_tiles(job, config, given_tiles, loaded)
-        if config.gemm.backend != given.as_given("gemm.backend"):
-            job.note(f"{BACKEND_VARIABLE} sets gemm.backend to {config.gemm.backend}.")
-        if config.fault != "none":
-            job.note(f"fault={config.fault} is injected. These figures show a deliberate defect.")
+        job.note(*notices_on(given, config))
         yield job
 
 

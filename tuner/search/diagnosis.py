@@ -144,6 +144,8 @@ def _settings(config: Config) -> Iterator[Variant]:
     yield Variant(
         "draft KV path", "draft.kv", {"draft.kv": "unified" if config.draft.kv == "separate" else "separate"}
     )
+    if config.kv.prefix_cache:
+        yield Variant("prefix cache", "kv.prefix_cache", {"kv.prefix_cache": False})
     is_warm = config.workload.warm_up >= config.workload.concurrency
     warm_up = 0 if is_warm else config.workload.requests
     yield Variant("cold or warm", "workload.warm_up", {"workload.warm_up": warm_up})

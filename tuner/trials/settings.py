@@ -73,7 +73,7 @@ class Settings:
         return [
             (knob, value)
             for knob, value in self.items()
-            if value is not None and not (type(value) is int and value == 0 == knob.default)
+            if value is not None and not (isinstance(value, int) and value == 0 == knob.default)
         ]
 
     def with_values(self, values: Mapping[str, Any]) -> "Settings":

@@ -61,7 +61,9 @@ class StartedServers:
         if ending := server.ending():
             written_for = f"Its settings were for release {version_to_start(trial.config)} (backend.version)"
             outcome = Failure(f"{ending}. {written_for}. See {server.log}", of_a_start=not self._is_ready)
-        if not trial.server or (isinstance(outcome, Failure) and not outcome.pruned):
+        # With no salt, only a fresh start gives the next trial a cold cache.
+        is_spent = trial.config.kv.prefix_cache and not DIALECTS[trial.config.backend.name].takes_cache_salt
+        if not trial.server or is_spent or (isinstance(outcome, Failure) and not outcome.pruned):
             self.stop()
         if isinstance(outcome, Failure):
             return outcome

@@ -7,8 +7,17 @@ from pydantic import AfterValidator, Field
 
 from servetune.tuner.base.fields import Frozen, Name, Release, Seconds, whole
 from servetune.tuner.base.secrets import concealed
+from servetune.tuner.base.text import flatten
 from servetune.tuner.config.sections.engine_settings import EngineFlags, EngineVariables
 from servetune.vllm_plugin.names import GEMM_VARIABLE, is_on
+
+# vLLM's, SGLang's and TensorRT-LLM's, each with whether `true` turns the cache on.
+_CACHE_SWITCHES = {
+    "enable-prefix-caching": True,
+    "no-enable-prefix-caching": False,
+    "disable-radix-cache": False,
+    "kv-cache-config.enable-block-reuse": True,
+}
 
 
 def _without_secrets(words: str) -> str:
@@ -52,6 +61,19 @@ class BackendConfig(Frozen):
     def sets_speculation(self) -> bool:
         """Through the engine's own flags."""
         return "speculative" in " ".join([*self.args, self.flags or ""])
+
+    @property
+    def own_prefix_cache(self) -> tuple[str, bool] | None:
+        """The engine's own flag that switches its prefix cache, and whether it turns it on. The last wins."""
+        words = [word for word in shlex.split(self.flags or "") if word.startswith("--")]
+        given = [(f"backend.flags' {word}", word[2:], True) for word in words]
+        given += [(f"backend.args.{name}", name, value) for name, value in flatten(self.args).items()]
+        switches = [
+            (key, _CACHE_SWITCHES[name.replace("_", "-")] == bool(value))
+            for key, name, value in given
+            if name.replace("_", "-") in _CACHE_SWITCHES
+        ]
+        return switches[-1] if switches else None
 
     @property
     def uses_our_gemm(self) -> bool:

@@ -6,9 +6,14 @@ from operator import attrgetter
 from typing import Any, get_args
 
 from servetune.tuner.config.capabilities import Capabilities
+from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
+from servetune.tuner.search.serving.shared_prefixes import reusable_share
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Cost, Settings, StudyKnob, frozen
+
+# Of the prompts' tokens. A chat template's own preamble is less, and is not worth a trial.
+_WORTH_A_CACHE = 0.25
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Knob:
     read: Callable[[Config], Any] | None = None  # if its value is not simply its key's
     is_given: bool = False  # its values are from search.space
     is_a_range: bool = False
+    only_if_auto: bool = False  # a value that the user has set is kept
 
     def in_study(self, config: Config) -> StudyKnob:
         key = self.key if isinstance(self.key, str) else self.key(config)
@@ -57,6 +63,12 @@ def _prefill_chunks(config: Config, baseline: Measurement) -> Iterable[int]:
     return {min(chunk, in_flight): chunk for chunk in chunks}.values()
 
 
+def _prefix_caches(config: Config, baseline: Measurement) -> Iterable[bool]:
+    is_open = not (config.kv.prefix_cache or config.backend.own_prefix_cache)
+    shares_enough = is_open and reusable_share(baseline.requests, config.kv.page_size) >= _WORTH_A_CACHE
+    return [True] if shares_enough else []
+
+
 def _concurrencies(config: Config, _: Measurement) -> Iterable[int]:
     return config.search.concurrencies
 
@@ -86,6 +98,15 @@ KNOBS = [
         priority=1,
     ),
     Knob(
+        "prefix_cache",
+        "kv.prefix_cache",
+        _prefix_caches,
+        "graphs",
+        "prefix cache",
+        priority=3,
+        only_if_auto=True,
+    ),
+    Knob(
         "concurrency",
         "workload.concurrency",
         _concurrencies,
@@ -99,6 +120,15 @@ KNOBS = [
 
 def default_settings(config: Config, knobs: Sequence[Knob] = KNOBS) -> Settings:
     return Settings.default(config, [knob.in_study(config) for knob in knobs])
+
+
+def open_knobs(knobs: Sequence[Knob], given: GivenConfig) -> list[str]:
+    """The names of those that a new study has."""
+    return [
+        knob.name
+        for knob in knobs
+        if knob.is_given or not knob.only_if_auto or given.as_given(str(knob.key)) == "auto"
+    ]
 
 
 def knob_choices(
