@@ -1,5 +1,7 @@
 """What each kind of backend that servetune ships can do."""
 
+from dataclasses import replace
+
 from servetune.tuner.config.capabilities import Capabilities
 
 
@@ -15,8 +17,9 @@ OUR_RUNTIME = Capabilities(
     measures_memory=True,
     gives_logits=True,
     runs_our_runtime=True,
+    takes_our_config=True,
     unused_keys=_unused(
-        "it needs backend=vllm, sglang or trtllm",
+        "it needs backend=vllm, sglang, trtllm or servetune",
         "url",
         "metrics_url",
         "model",
@@ -38,6 +41,16 @@ STARTED_SERVER = Capabilities(
     shortlisted_on="builtin",
     unused_keys=_unused("it describes a server at backend.url", "metrics_url", "model"),
     auto_values={"search.confirm_repeats": 4},  # fewer than on a GPU of ours, since each takes a start
+)
+
+OUR_STARTED_SERVER = replace(
+    STARTED_SERVER,
+    varies=(*STARTED_SERVER.varies, "arm.*", "context.*", "gemm.*"),
+    takes_our_config=True,
+    unused_keys={
+        **STARTED_SERVER.unused_keys,
+        **_unused("servetune's own server takes this config's keys, such as engine.max_batch", "args"),
+    },
 )
 
 RUNNING_SERVER = Capabilities(

@@ -7,8 +7,14 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import BackendRequest
-from servetune.tuner.backends.capabilities import OUR_RUNTIME, RUNNING_SERVER, STARTED_SERVER
+from servetune.tuner.backends.capabilities import (
+    OUR_RUNTIME,
+    OUR_STARTED_SERVER,
+    RUNNING_SERVER,
+    STARTED_SERVER,
+)
 from servetune.tuner.backends.pool import Pool
+from servetune.tuner.backends.servers.dialects import DIALECTS
 from servetune.tuner.backends.servers.launch import check_startable
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.schema import Config
@@ -44,11 +50,16 @@ def _open_server(request: BackendRequest) -> Iterator[Pool[Any]]:
         yield Pool([backend])
 
 
-def _engine(auto_values: Mapping[str, Any] | None = None) -> BackendEntry:
+def _engine(
+    name: str, auto_values: Mapping[str, Any] | None = None, started: Capabilities = STARTED_SERVER
+) -> BackendEntry:
     """One that can be started from an export, or reached at a URL."""
+    # Salts decide whether a running server's cache serves our requests.
+    live = (*RUNNING_SERVER.varies, *(["kv.prefix_cache"] if DIALECTS[name].takes_cache_salt else []))
+    running = replace(RUNNING_SERVER, varies=live, varies_live=live)
 
     def capabilities(has_url: bool) -> Capabilities:
-        usual = RUNNING_SERVER if has_url else STARTED_SERVER
+        usual = running if has_url else started
         return replace(usual, auto_values={**usual.auto_values, **(auto_values or {})})
 
     return BackendEntry(capabilities, _open_server, check_startable)
@@ -56,9 +67,10 @@ def _engine(auto_values: Mapping[str, Any] | None = None) -> BackendEntry:
 
 BACKENDS = {
     "builtin": BackendEntry(lambda _: OUR_RUNTIME, _open_our_runtime),
-    "vllm": _engine({"search.paddings": [True]}),  # it always pads
-    "sglang": _engine(),
-    "trtllm": _engine(),
+    "vllm": _engine("vllm", {"search.paddings": [True]}),  # it always pads
+    "sglang": _engine("sglang"),
+    "trtllm": _engine("trtllm"),
+    "servetune": _engine("servetune", started=OUR_STARTED_SERVER),
     "openai": BackendEntry(lambda _: replace(RUNNING_SERVER, counts_drafts=False), _open_server),
 }
 

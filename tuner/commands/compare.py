@@ -151,7 +151,7 @@ def _trial(job: Job[Any], side: _Side) -> Trial:
     job.note(*side.loaded.notes)
     if side.config.fault != job.config.fault and side.config.fault != "none":
         job.note(f"{side.name} injects a deliberate defect.")
-    if str(job.config.compare.key).startswith("gemm.") and not side.loaded.gemms:
+    if str(job.config.compare.key).startswith("gemm.") and side.config.model.quantization == "none":
         job.warn(
             "no_effect",
             "The model has no quantised layer, so all sides run alike. Use model.quantization=mxfp8.",

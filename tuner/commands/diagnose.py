@@ -11,7 +11,9 @@ from servetune.tuner.trials.results.serving import DiagnoseResult
 def run(invocation: Invocation) -> None:
     given = invocation.given
     if not given.capabilities.counts_drafts:
-        raise BadInput("backend: `diagnose` needs the counters of vllm, sglang or trtllm. Name the engine.")
+        raise BadInput(
+            "backend: `diagnose` needs the counters of vllm, sglang, trtllm or servetune. Name the engine."
+        )
     if given.provisional.draft.name == "none" and given.capabilities.serves_the_config:
         raise BadInput("draft: `diagnose` looks at acceptance, and this config has no draft. Name one.")
     with open_judged_job(invocation, JobPlan("diagnose")) as (job, judge):

@@ -1,8 +1,9 @@
-"""`servetune export`: a finished run's config, as the files that another engine starts from."""
+"""`servetune export`: a finished run's config, as the files that an engine starts from."""
 
 import shlex
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from servetune.tuner.base.text import as_typed, flatten
 from servetune.tuner.config.combinations import check_ranks
 from servetune.tuner.config.schema import UNMEASURED, Config
 from servetune.tuner.exports.as_started import as_started
-from servetune.tuner.exports.deployment import Deployment
+from servetune.tuner.exports.deployment import Deployment, Exporter
 from servetune.tuner.exports.engines import (
     EXPORTERS,
     checked_version,
@@ -26,7 +27,7 @@ from servetune.tuner.exports.engines import (
     launch_script,
     write_settings,
 )
-from servetune.tuner.exports.heads import servable_head
+from servetune.tuner.exports.heads import own_head, servable_head
 from servetune.tuner.exports.source import Source, exportable
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.invocation import Invocation
@@ -34,6 +35,7 @@ from servetune.vllm_plugin.names import TILES_VARIABLE
 
 PROVENANCE_FORMAT = 1
 _TILES_FILE = "tiles.json"  # launch.sh starts the server in its own folder
+_LOCAL_MODEL = "model.path: {} is not copied. Where it lies elsewhere, run `launch.sh model.path=FOLDER`."
 # What may differ where the config is deployed.
 _CHANGEABLE = (
     *("model.path", "draft.path", "parallel.tp", "parallel.ep", "parallel.attention_dp"),
@@ -52,22 +54,23 @@ def run(invocation: Invocation) -> None:
     version = checked_version(exporter, request.version, "export.version")
     source = exportable(request.source, request.config, own)
     config, changes = _deployed(source, own, invocation.typed_keys)
+    config = config.changed(_serve_keys(own, invocation.typed_keys, exporter))
     run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
 
-    tiles = (
-        source.tile_table if config.backend.uses_our_gemm and exporter.name == config.backend.name else None
-    )
-    if tiles:
-        table, config = (
-            read_text(tiles, "gemm.tiles"),
-            config.changed({f"backend.env.{TILES_VARIABLE}": _TILES_FILE}),
-        )
+    is_in_vllm = config.backend.uses_our_gemm and exporter.name == config.backend.name
+    tiles = source.tile_table if is_in_vllm or exporter.is_ours else None
+    table = tiles and read_text(tiles, "gemm.tiles")
+    if table and is_in_vllm:
+        config = config.changed({f"backend.env.{TILES_VARIABLE}": _TILES_FILE})
     try:
-        export = export_for(exporter, _deployment(source, config, out / "head"), version)
+        deployment = _deployment(source, config, exporter, out / "head")
+        export = export_for(exporter, replace(deployment, tiles_file=_TILES_FILE if table else None), version)
     except BadInput:
         shutil.rmtree(out / "head", ignore_errors=True)  # it was not there before
         raise
     export = as_started(export, exporter, version, source)
+    if exporter.is_ours and Path(config.model.path).is_absolute():
+        export = replace(export, caveats=[*export.caveats, _LOCAL_MODEL.format(config.model.path)])
     warnings = [
         *source.warnings,
         *(f"{key}={as_typed(value)} was not measured." for key, value in changes.items()),
@@ -81,7 +84,7 @@ def run(invocation: Invocation) -> None:
         for program in export.programs
         if program.settings
     ]
-    if tiles:
+    if table:
         files.append(write(out / _TILES_FILE, table))
     script = write(out / "launch.sh", launch_script(exporter, export, remarks))
     script.chmod(0o755)
@@ -108,7 +111,7 @@ def run(invocation: Invocation) -> None:
     )
 
 
-def _deployment(source: Source, config: Config, head_folder: Path) -> Deployment:
+def _deployment(source: Source, config: Config, exporter: Exporter, head_folder: Path) -> Deployment:
     """A model that is named anew is read only if it is at hand."""
     result, is_at_hand = source.result, Path(config.model.path).is_dir()
     readable = config if is_at_hand else config.model_copy(update={"model": source.config.model})
@@ -116,8 +119,21 @@ def _deployment(source: Source, config: Config, head_folder: Path) -> Deployment
     if model.path != result.config.model.path:  # which is also that of a comparison's first side
         stored = StoredConfig(model.path, model.random_weights, model.revision)
         stored_as, model_type = stored.format_name, stored.model_type
-    head = servable_head(readable, head_folder, partial(expand_head, readable))
+    head = (
+        own_head(config, head_folder)
+        if exporter.is_ours
+        else servable_head(readable, head_folder, partial(expand_head, readable))
+    )
     return Deployment(config, head, stored_as, model_type)
+
+
+def _serve_keys(own: Config, typed_keys: Sequence[str], exporter: Exporter) -> dict[str, Any]:
+    typed = {key: own.value_of(key) for key in typed_keys if key.startswith("serve.")}
+    if typed and not exporter.is_ours:
+        raise BadInput(
+            f"{next(iter(typed))} is for export.target=servetune. Give launch.sh {exporter.title}'s own flag."
+        )
+    return typed
 
 
 def _deployed(source: Source, own: Config, typed_keys: Sequence[str]) -> tuple[Config, dict[str, Any]]:

@@ -15,7 +15,10 @@ class Capabilities:
     times_graphs: bool = False  # it counts decode steps by batch, and can time each graph size
     measures_memory: bool = False
     gives_logits: bool = False
-    runs_our_runtime: bool = False  # with its tiles, benchmarks, training, faults and Ray workers
+    runs_our_runtime: bool = (
+        False  # in a worker: with tile searches, benchmarks, training, faults and Ray workers
+    )
+    takes_our_config: bool = False  # every serving key and tile holds as it is, over HTTP or not
     compiles_while_serving: bool = False  # when a batch of some size first comes, even on a CPU
     needs_url: bool = False
     starts_servers: bool = False

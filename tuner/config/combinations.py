@@ -67,6 +67,13 @@ def _check_backend(config: Config, capabilities: Capabilities) -> None:
         raise BadInput(
             "backend.base=stock needs a server that servetune starts. Use auto, or name an engine."
         )
+    if config.backend.base == "stock" and capabilities.takes_our_config:
+        raise BadInput(
+            "backend.base=stock: the defaults of servetune's own server are this config's. Use auto."
+        )
+    flag, turns_it_on = config.backend.own_prefix_cache or (None, True)
+    if config.kv.prefix_cache and not turns_it_on:
+        raise BadInput(f"{flag} turns off the cache that kv.prefix_cache=true asks for. Remove either.")
     is_supported = {
         "gates.min_choice_accuracy": capabilities.gives_logits,
         "gates.min_logit_agreement": capabilities.gives_logits,
@@ -76,7 +83,7 @@ def _check_backend(config: Config, capabilities: Capabilities) -> None:
         "probes.multiple_choice": capabilities.gives_logits,
         "probes.logit_requests": capabilities.gives_logits,
         "cluster.address": capabilities.runs_our_runtime,
-        "model.layers": capabilities.runs_our_runtime,
+        "model.layers": capabilities.takes_our_config,
     }
     for key, supported in is_supported.items():
         value = config.value_of(key)

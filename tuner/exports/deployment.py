@@ -34,6 +34,7 @@ class Deployment:
     stored_as: str
     model_type: str | None = None
     port: int = 8000
+    tiles_file: str | None = None  # beside the config file of our own server
 
     @property
     def is_minimax_m3(self) -> bool:
@@ -84,7 +85,7 @@ class Deployment:
         return role.prefill_chunk + role.max_batch * (1 + self.config.draft.tokens)
 
     def caveats(self) -> Iterator[str]:
-        """What no engine can express."""
+        """What no other engine can express."""
         config = self.config
         if (config.model.quantization, self.stored_as) == ("nvfp4", "none"):
             yield "model.quantization=nvfp4: the engine serves this one as it is. Name an NVFP4 checkpoint."
@@ -110,7 +111,10 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Program:
-    """One process. Its command is `start`, then `arguments`, in which {config} is its file's path."""
+    """One process. Its command is `start`, then `arguments`, in which {config} is its file's path.
+
+    {folder} and {name} are the two parts of that path.
+    """
 
     role: str
     settings: dict[str, Any] | None
@@ -142,6 +146,7 @@ class Exporter:
     stock_settings: Mapping[str, Any] = field(default_factory=dict)
     switch_off: Callable[[str], list[str]] = lambda _: []  # the words for a flag that is false
     takes_json_flags: bool = True  # or else a mapping goes in its file
+    is_ours: bool = False  # it takes our config, heads and tiles as they are
 
 
 def release(version: Version) -> tuple[int, ...]:

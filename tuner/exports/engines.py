@@ -13,12 +13,13 @@ from servetune.tuner.base.files import write
 from servetune.tuner.base.secrets import as_shell_word
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
+from servetune.tuner.exports.own_server import SERVETUNE
 from servetune.tuner.exports.own_settings import with_own_settings
 from servetune.tuner.exports.sglang import SGLANG
 from servetune.tuner.exports.trtllm import TRTLLM
 from servetune.tuner.exports.vllm import VLLM
 
-EXPORTERS = {exporter.name: exporter for exporter in (TRTLLM, VLLM, SGLANG)}
+EXPORTERS = {exporter.name: exporter for exporter in (TRTLLM, VLLM, SGLANG, SERVETUNE)}
 
 
 def checked_version(exporter: Exporter, named: str | None, key: str) -> Version:
@@ -33,9 +34,9 @@ def checked_version(exporter: Exporter, named: str | None, key: str) -> Version:
 
 def export_for(exporter: Exporter, deployment: Deployment, version: Version) -> Export:
     export = exporter.export(deployment, version)
-    export = with_own_settings(
-        Export(export.programs, [*deployment.caveats(), *export.caveats]), exporter, deployment.config
-    )
+    if not exporter.is_ours:
+        export = Export(export.programs, [*deployment.caveats(), *export.caveats])
+    export = with_own_settings(export, exporter, deployment.config)
     caveats = list(export.caveats)
     if release(version) > release(exporter.newest):
         caveats.append(
@@ -49,7 +50,8 @@ def file_name(exporter: Exporter, program: Program) -> str:
 
 
 def arguments_of(program: Program, file: str) -> list[str]:
-    return [file if argument == "{config}" else argument for argument in program.arguments]
+    parts = {"{config}": file, "{folder}": str(Path(file).parent), "{name}": Path(file).name}
+    return [parts.get(argument, argument) for argument in program.arguments]
 
 
 def write_settings(file: Path, settings: object, remarks: Sequence[str] = ()) -> Path:

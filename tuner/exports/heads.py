@@ -1,4 +1,4 @@
-"""A draft head in the form that other engines load."""
+"""A draft head in the form that an engine loads."""
 
 import json
 import shutil
@@ -52,10 +52,26 @@ def servable_head(config: Config, folder: Path, expand: Callable[[Path], None]) 
         wanted["architectures"] = [_LLAMA_HEAD]
     if wanted != stored:
         files = _copy(files, wanted, folder)
-    context_limit = (stored.get("transformer_layer_config") or stored).get("max_position_embeddings")
-    return Head(
-        files.path, tuple(taps or ()) or None, is_speculators, norms_of(stored), files.commit, context_limit
-    )
+    limit = _context_limit(stored)
+    return Head(files.path, tuple(taps or ()) or None, is_speculators, norms_of(stored), files.commit, limit)
+
+
+def own_head(config: Config, folder: Path | None = None) -> Head | None:
+    """For our own server, which has the bundled ones. A local one is copied to `folder`, if there is one."""
+    draft = config.draft
+    if not draft.path:
+        return None
+    files = ModelFiles(draft.path, "draft.path", draft.revision)
+    stored, path = files.json("config.json", required=True), files.path
+    if folder and Path(path).is_dir():
+        _copy(files, stored, folder)
+        path = f"./{folder.name}"  # launch.sh starts the server beside it
+    return Head(path, None, revision=files.commit, context_limit=_context_limit(stored))
+
+
+def _context_limit(stored: dict[str, Any]) -> int | None:
+    limit: int | None = (stored.get("transformer_layer_config") or stored).get("max_position_embeddings")
+    return limit
 
 
 def _default_taps(config: Config) -> tuple[int, ...] | None:

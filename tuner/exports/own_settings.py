@@ -13,17 +13,24 @@ from servetune.tuner.exports.deployment import Export, Exporter, Program
 from servetune.vllm_plugin.names import TILES_VARIABLE
 
 _CAVEATS_ON_THE_MODEL = ("model.", "draft.", "draft:", "MiniMax-M3")
+_UNMEASURED_CACHE = (
+    "{} turns on the engine's prefix cache, though kv.prefix_cache is off. "
+    "To measure what the cache gains, set kv.prefix_cache=true."
+)
 
 
 def with_own_settings(export: Export, exporter: Exporter, config: Config) -> Export:
     backend, programs, caveats = config.backend, export.programs, export.caveats
-    if backend.base == "stock":
+    if backend.base == "stock" and not exporter.is_ours:
         programs = [replace(p, settings=_stock(p.settings or {}, exporter.stock_settings)) for p in programs]
         caveats = [caveat for caveat in caveats if caveat.startswith(_CAVEATS_ON_THE_MODEL)]
     if backend.name == exporter.name:
         programs = [
             _with_flags(program, exporter, config) if program.settings else program for program in programs
         ]
+        flag, turns_it_on = backend.own_prefix_cache or (None, False)
+        if turns_it_on and not config.kv.prefix_cache:
+            caveats = [*caveats, _UNMEASURED_CACHE.format(flag)]
     return Export(programs, caveats)
 
 

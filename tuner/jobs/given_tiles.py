@@ -29,12 +29,13 @@ class TileSource:
 
     def __init__(self, config: Config) -> None:
         self._gemm = gemm = config.gemm
-        self._is_for_the_engine = config.backend.uses_our_gemm
+        self._backend = config.backend
         self._table = read_tile_table(gemm.tiles) if isinstance(gemm.tiles, Path) else None
 
     def usable(self, weights: Collection[Shape], environment: Environment) -> GivenTiles:
         """`weights` holds the shapes that will run, at M=1."""
-        if self._is_for_the_engine:  # our plugin reads the file
+        starts_our_server = environment.backend == "servetune" and not self._backend.url
+        if self._backend.uses_our_gemm or starts_our_server:  # that reads the file itself
             return GivenTiles()
         table = _shipped_table(weights, environment) if self._gemm.tiles == "shipped" else self._table
         return usable_tiles(table, self._gemm.activations, environment) if table else GivenTiles()

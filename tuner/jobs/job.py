@@ -240,6 +240,7 @@ class Job(Generic[AnyBackend]):
         return [failures.get(index, measured) for index, measured in enumerate(runs)]
 
     def write_tiles(self, tiles: Tiles, tuned_here: Collection[Shape], name: str = "tiles.json") -> Path:
+        """`name` is in the run's folder, unless it is a whole path."""
         foreign = {
             shape: origin for shape, origin in self.given_tiles.foreign.items() if shape not in tuned_here
         }

@@ -1,4 +1,4 @@
-"""What every backend in the table must do. One that takes a URL is run against the mock engine."""
+"""What every backend in the table must do. Another engine, and any at a URL, is the mock engine."""
 
 import shlex
 import sys
@@ -36,7 +36,7 @@ def test_a_backend_does_what_it_declares(name, has_url, configs, checkpoints, he
         if has_url:
             server = stack.enter_context(mock_engine.running(engine=name, drafts=3))
             arguments += [f"backend.url={server.url}", "backend.model=model"]
-        elif name in EXPORTERS:
+        elif name in EXPORTERS and not EXPORTERS[name].is_ours:
             arguments.append(f"backend.command={shlex.join([sys.executable, mock_engine.__file__])}")
         (config,) = configs(*arguments)
         declared = capabilities_of(config.backend)

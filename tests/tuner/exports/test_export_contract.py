@@ -18,14 +18,14 @@ from servetune.tuner.search.serving.knobs import default_settings
 def test_an_export_starts_from_its_own_files_and_holds_every_knob(name, arm, modelled, servetune, configs):
     exporter = EXPORTERS[name]
     modelled("measure", f"arm={arm}", "out=run")
-    for version in (exporter.oldest, exporter.newest):
+    for version in {exporter.oldest, exporter.newest}:
         out = Path(str(version))
         outcome = servetune(
             "export", "export.from=run", f"export.target={name}", f"export.version={version}", f"out={out}"
         )
         assert outcome.code == 0, outcome.stderr
         files, script = json.loads((out / "provenance.json").read_text())["files"], out / "launch.sh"
-        assert len(files) >= (1 if arm == "aggregated" else 2)
+        assert len(files) >= (1 if arm == "aggregated" or exporter.is_ours else 2)
         assert all(yaml.safe_load((out / file).read_text()) and file in script.read_text() for file in files)
         assert subprocess.run(["bash", "-n", script], check=False).returncode == 0
 
@@ -37,7 +37,9 @@ def test_an_export_starts_from_its_own_files_and_holds_every_knob(name, arm, mod
     (config,) = configs(f"arm={arm}", "draft.path=org/head", device="cuda")
     default = default_settings(config)
     others = [
-        default.with_values({knob.name: 2 * value}) for knob, value in default.items() if not knob.is_load
+        default.with_values({knob.name: 2 * value or True})
+        for knob, value in default.items()
+        if not knob.is_load
     ]
     for settings in (*others, default.with_graphs([3, 64], padding=True)):
         assert programs(settings.applied_to(config)) != programs(config), settings

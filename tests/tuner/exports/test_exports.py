@@ -156,8 +156,8 @@ def test_trtllm_gets_only_published_fields(overrides, version, exported):
         assert_published(roles[role], TRTLLM_FIELDS)
 
 
-@pytest.mark.parametrize("name", EXPORTERS)
-def test_every_exporter_pins_prefix_caching_and_says_what_it_cannot_express(name, exported):
+@pytest.mark.parametrize("name", [name for name, exporter in EXPORTERS.items() if not exporter.is_ours])
+def test_every_other_engine_pins_prefix_caching_and_says_what_it_cannot_express(name, exported):
     roles, caveats = exported(
         name,
         "model.quantization=mxfp8",

@@ -29,7 +29,7 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.exports.deployment import Deployment, Export
 from servetune.tuner.exports.engines import EXPORTERS, export_for
-from servetune.tuner.exports.heads import Head, servable_head
+from servetune.tuner.exports.heads import Head, own_head, servable_head
 from servetune.tuner.processes.calls import Call, call_of
 from servetune.tuner.processes.services import TextService
 from servetune.tuner.processes.visible_gpus import visible_gpus
@@ -43,7 +43,7 @@ _NO_INSIGHT = (
     "A server does not tell which graph ran a step. The gates acceptance_length/SIZE, acceptance by graph "
     "size, step counts and memory figures are left out."
 )
-_NO_COUNTS = "backend=openai gives no acceptance. If the server is vLLM, SGLang or TensorRT-LLM, name that."
+_NO_COUNTS = "backend=openai gives no acceptance. If it is vllm, sglang, trtllm or servetune, name that."
 
 
 _Answer = TypeVar("_Answer")
@@ -98,7 +98,7 @@ class ServerBackend(Backend):
         return self._flag_checks[key]
 
     def lock_gpus(self, config: Config) -> None:
-        self._text.lock_gpus([gpu.id for gpu in self._gpus[: config.parallel.tp]])
+        self._text.lock_gpus([gpu.id for index, gpu in enumerate(self._gpus) if index in config.gpus])
 
     def checkpoint(self, model: ModelConfig) -> Checkpoint:
         return self._ask(call_of(TextService.checkpoint, model))
@@ -134,7 +134,7 @@ class ServerBackend(Backend):
             return None
         if other.backend.url:
             return "the server at backend.url keeps the settings that it was started with"
-        if other.arm.name != "aggregated":
+        if other.arm.name != "aggregated" and not self.capabilities.can_vary("arm.name"):
             return "servetune starts no disaggregated roles"
         if self._export(first).programs == self._export(other).programs:
             return f"{EXPORTERS[other.backend.name].title} gets the same settings for both"
@@ -180,11 +180,14 @@ class ServerBackend(Backend):
 
     def _deployment(self, config: Config) -> Deployment:
         draft = config.draft
-        key = config.model.path, draft.name, draft.path, draft.layer_ids
+        is_ours = EXPORTERS[config.backend.name].is_ours
+        key = config.model.path, draft.name, draft.path, draft.layer_ids, is_ours
         checkpoint = self._checkpoints[config.model.path]
         if key not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")
-            self._heads[key] = servable_head(config, folder, partial(expand_head, config))
+            self._heads[key] = (
+                own_head(config) if is_ours else servable_head(config, folder, partial(expand_head, config))
+            )
         return Deployment(config, self._heads[key], checkpoint.stored_as, checkpoint.model_type)
 
     def _encode(self, model: ModelConfig, text: str) -> list[int]:

@@ -21,6 +21,7 @@ from servetune.tuner.backends.servers.server_log import cause_in
 from servetune.tuner.base.secrets import revealed, stand_ins
 from servetune.tuner.base.text import flatten
 from servetune.tuner.config.schema import Config
+from servetune.tuner.exports import own_server
 from servetune.tuner.exports.deployment import HOST, Deployment, Program
 from servetune.tuner.exports.engines import (
     EXPORTERS,
@@ -32,6 +33,7 @@ from servetune.tuner.exports.engines import (
 )
 from servetune.tuner.exports.own_settings import variables_of
 from servetune.tuner.processes.calls import call_of
+from servetune.tuner.processes.gpu_lock import FOLDER_VARIABLE
 from servetune.tuner.processes.keeper import Keeper
 from servetune.tuner.processes.worker import Worker
 from servetune.vllm_plugin.names import GEMM_VARIABLE, SECRET_VARIABLE, is_on
@@ -50,12 +52,12 @@ def check_startable(config: Config) -> None:
     if config.backend.url:
         return
     exporter = EXPORTERS[config.backend.name]
-    if config.arm.name != "aggregated":
+    if config.arm.name != "aggregated" and not exporter.is_ours:
         raise BadInput(
-            "arm: servetune starts one server, and no disaggregated roles. Start those with an export's "
+            f"arm: servetune starts no disaggregated roles of {exporter.title}. Start those with an export's "
             "launch.sh, and name their router in backend.url."
         )
-    if config.model.random_weights and not exporter.random_weights:
+    if config.model.random_weights and not (exporter.random_weights or exporter.is_ours):
         raise BadInput(f"model.random_weights is not supported on {exporter.title}. Use a checkpoint.")
     deployment = Deployment(config, None, "none")
     program = program_of(deployment)
@@ -77,8 +79,10 @@ def program_of(deployment: Deployment) -> Program:
 
 
 def start_words(deployment: Deployment) -> list[str]:
-    given = shlex.split(deployment.config.backend.command or "")
-    return list(map(revealed, map(os.path.expanduser, given))) or list(program_of(deployment).start)
+    backend = deployment.config.backend
+    if given := shlex.split(backend.command or ""):
+        return list(map(revealed, map(os.path.expanduser, given)))
+    return list(own_server.START if EXPORTERS[backend.name].is_ours else program_of(deployment).start)
 
 
 def command_line(deployment: Deployment, folder: Path) -> list[str]:
@@ -87,7 +91,8 @@ def command_line(deployment: Deployment, folder: Path) -> list[str]:
     exporter = EXPORTERS[config.backend.name]
     file = write_settings(folder / file_name(exporter, program), program.settings)
     random_weights = exporter.random_weights if config.model.random_weights else ()
-    return [*start_words(deployment), *map(revealed, arguments_of(program, str(file))), *random_weights]
+    of_the_job = own_server.start_overrides(deployment) if exporter.is_ours else random_weights
+    return [*start_words(deployment), *map(revealed, arguments_of(program, str(file))), *of_the_job]
 
 
 def environment_of(config: Config, program: Program) -> dict[str, str]:
@@ -120,6 +125,9 @@ def started(deployment: Deployment, with_route: bool = False) -> Iterator[Starte
     folder = next(path for path in folders if not path.exists())
     folder.mkdir(parents=True)
     command, environment = command_line(deployment, folder), environment_of(config, program_of(deployment))
+    is_ours = EXPORTERS[config.backend.name].is_ours
+    if is_ours:  # it would wait forever for the GPUs' locks, which this job holds
+        environment[FOLDER_VARIABLE] = str(folder)
     has_plugins = DIALECTS[config.backend.name].loads_our_plugin
     secret = token_hex(16) if has_plugins and with_route else None
     wants_our_gemm = has_plugins and is_on(environment.get(GEMM_VARIABLE))
@@ -129,7 +137,12 @@ def started(deployment: Deployment, with_route: bool = False) -> Iterator[Starte
         keeper = held.enter_context(
             closing(Worker(config.kernel_cache, Keeper.__module__, "server's keeper"))
         )
-        log, api_key = folder / "server.log", _api_key(command, environment if has_plugins else {})
+        log = folder / "server.log"
+        api_key = (
+            environment.get(own_server.KEY_VARIABLE)
+            if is_ours
+            else _api_key(command, environment if has_plugins else {})
+        )
         keeper.call(call_of(Keeper.start, command, environment, log))
         yield Started(f"http://{HOST}:{deployment.port}", log, keeper, api_key, secret, wants_our_gemm)
         keeper.call(call_of(Keeper.stop))  # closing then kills whatever is left of the group

@@ -61,11 +61,14 @@ def _as_its_study_began(given: GivenConfig) -> GivenConfig:
 def _with_its_base(given: GivenConfig, typed_keys: Sequence[str]) -> GivenConfig:
     """The baseline is what the user runs today, unless they describe it in our runtime's terms."""
     config = given.provisional
-    named = [*typed_keys, *given.changed_keys(("",)), *(leaf.key for leaf in leaves_of(config.search.space))]
+    as_stock_has_it = {"kv.prefix_cache"} if config.kv.prefix_cache else set()
+    named = {*typed_keys, *given.changed_keys(("",))} - as_stock_has_it
+    named |= {leaf.key for leaf in leaves_of(config.search.space)}
     is_open = given.as_given("backend.base") == "auto" and config.format > 1
     if (
         is_open
         and runs_on_an_engine(given)
+        and not given.capabilities.takes_our_config
         and not any(f"{key}.".startswith(_OF_OUR_RUNTIME) for key in named)
     ):
         return given.changed({"backend.base": "stock"})

@@ -9,6 +9,7 @@ from pathlib import Path
 from servetune.tuner.analysis.gain import gain_over_starts
 from servetune.tuner.analysis.objectives import score_of
 from servetune.tuner.backends.servers.launch import program_of
+from servetune.tuner.base.files import read_text, write
 from servetune.tuner.exports.changes import changes_between
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import EXPORTERS
@@ -45,6 +46,9 @@ class EngineTuning(Tuning):
             )
         elif not limits and job.given.as_given("search.live") is True:
             job.warn("no_effect", "search.live has no effect, since only vLLM's limits can be changed live.")
+        is_quantized = job.config.model.quantization != "none" and job.config.device == "cuda"
+        if is_quantized and job.backend.capabilities.takes_our_config:
+            job.note("Skipping GEMM tiles, which are tuned on our runtime. Use search.where=shortlist.")
         self._starts = Starts(job.config, self.standings.default.settings, self.choices, limits)
         self._gemm = OurGemm(job, self.baseline)
         return EngineSearch(
@@ -84,9 +88,14 @@ class EngineTuning(Tuning):
         return decided
 
     def write_tiles(self, scored: Scored, name: str) -> Path | None:
-        return self._job.config.out / name if self._gemm.copy_table(scored.trial.config, name) else None
+        job, given = self._job, self._job.config.gemm.tiles
+        if job.backend.capabilities.takes_our_config and isinstance(given, Path):
+            return write(job.config.out / name, read_text(given, "gemm.tiles"))
+        return job.config.out / name if self._gemm.copy_table(scored.trial.config, name) else None
 
-    def changes_to(self, winner: Scored) -> EngineChanges:
+    def changes_to(self, winner: Scored) -> EngineChanges | None:
+        if self._job.backend.capabilities.takes_our_config:  # best.yaml is all that it needs
+            return None
         configs = self._job.config, winner.settings.applied_to(self._job.config)
         head = None if configs[0].draft.name == "none" else Head(configs[0].draft.path or "HEAD", None)
         before, after = (

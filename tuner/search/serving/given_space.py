@@ -60,7 +60,7 @@ def _why_not_varied(key: str, given: GivenConfig) -> str | None:
         )
     if not key.startswith((*_ON_ANY_BACKEND, *_ON_OUR_RUNTIME)):
         return "that is no serving setting, so its trials could not be compared. Sweep over it with -m."
-    if not can.can_vary(key) or (key.startswith(_ON_OUR_RUNTIME) and not can.runs_our_runtime):
+    if not can.can_vary(key) or (key.startswith(_ON_OUR_RUNTIME) and not can.takes_our_config):
         return f"backend={config.backend.name} cannot vary it. Use the engine's own flag, under backend.args."
     if config.backend.base == "stock" and key.startswith(OF_OUR_SCHEDULER):
         return "it has no effect with backend.base=stock. Use the engine's own flag, under backend.args."

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from servetune.tuner.backends.base import BackendRequest
 from servetune.tuner.backends.table import BACKENDS
+from servetune.tuner.base.identity import identity
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.search.serving.standings import Scored
+from servetune.tuner.trials.trial import Trial
 
 
 @contextmanager
@@ -23,9 +26,20 @@ def distinct_there(job: Job[Any], default: Scored, ranked: Sequence[Scored], cou
     """The best `count` that differ in a setting which the engine has."""
     kept: list[Scored] = []
     for scored in ranked:
-        earlier = (default, *kept)
-        if len(kept) < count and not any(
-            job.backend.cannot_vary(e.trial.config, scored.trial.config) for e in earlier
-        ):
+        if len(kept) == count:
+            break
+        *earlier, own = (with_its_tiles(job, each.trial).config for each in (default, *kept, scored))
+        if not any(job.backend.cannot_vary(config, own) for config in earlier):
             kept.append(scored)
     return kept
+
+
+def with_its_tiles(job: Job[Any], trial: Trial) -> Trial:
+    """Our own server takes the tiles that the search has tuned, in a file."""
+    can = job.backend.capabilities
+    if not (can.starts_servers and can.takes_our_config) or trial.tiles == job.given_tiles.tiles:
+        return trial
+    file = job.config.home / "tiles" / f"{identity(trial.tiles)}.json"
+    file.parent.mkdir(exist_ok=True)
+    job.write_tiles(trial.tiles, dict(set(trial.tiles) - set(job.given_tiles.tiles)), str(file))
+    return replace(trial, config=trial.config.changed({"gemm.tiles": str(file)}), base=trial.loaded_config)

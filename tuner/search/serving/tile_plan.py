@@ -32,7 +32,7 @@ class TilePlan:
 
 def plan_tiles(job: Job[BuiltinBackend], batches: BatchModel) -> TilePlan:
     gpu, config = job.environment.gpu, job.config
-    if not job.given.capabilities.runs_our_runtime:
+    if not job.given.capabilities.takes_our_config:
         return TilePlan()  # the engine runs its own kernels
     if gpu is None:
         job.note(f"No GPU: skipping GEMM tiles, and searching the rest on the CPU. {CPU_LABEL}")

@@ -14,7 +14,7 @@ from servetune.tuner.jobs.judge import Judge, Judged
 from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.contest import Contest, HeadToHead
 from servetune.tuner.search.serving.knobs import Knob, default_settings, knob_choices
-from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine
+from servetune.tuner.search.serving.shortlist import distinct_there, moved_to_its_engine, with_its_tiles
 from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.search.serving.tile_plan import TilePlan, plan_tiles
 from servetune.tuner.search.serving.trials import ServingSearch
@@ -83,7 +83,7 @@ class Tuning:
     def write_tiles(self, scored: Scored, name: str) -> Path | None:
         """Its tile table, if it runs our kernels on a GPU."""
         job, tiles = self._job, scored.trial.tiles
-        if not (job.environment.gpu and job.given.capabilities.runs_our_runtime):
+        if not (job.environment.gpu and job.given.capabilities.takes_our_config):
             return None
         return job.write_tiles(tiles, dict(set(as_tiles(self.tile_plan.kept, ())) & set(tiles)), name)
 
@@ -107,7 +107,8 @@ class Tuning:
     def _in_turns(
         self, sides: Sequence[Scored], repeats: int, stage: str
     ) -> list[list[Measurement] | Failure]:
-        return self._job.measure_in_turns([(side.name, side.trial) for side in sides], repeats, stage)
+        named = [(side.name, with_its_tiles(self._job, side.trial)) for side in sides]
+        return self._job.measure_in_turns(named, repeats, stage)
 
     def _passes(self, side: Scored, runs: Sequence[Measurement]) -> bool:
         self.fresh[side] = self.on_fresh_runs(side, runs)

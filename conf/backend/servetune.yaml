@@ -1,0 +1,2 @@
+# `servetune serve`: the server at backend.url, or else one that servetune starts.
+name: servetune
