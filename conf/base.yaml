@@ -88,9 +88,16 @@ workload:
   max_tokens: auto
   prompt_tokens: auto
   length_spread: 0.0
+  shared_prefix: 0
+  prefix_groups: 1
+  hash_ids: auto
+  hash_block: null
+  turns: null
+  think_time_s: 0.0
   temperature: 0.0
   top_p: 1.0
   ignore_eos: false
+  row_sampling: true
   chat_template: true
   warm_up: auto
 

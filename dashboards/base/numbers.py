@@ -15,6 +15,7 @@ METRICS = {
     "tpot_ms_p99": "TPOT p99, ms",
     "acceptance_length": "acceptance length",
     "acceptance_rate": "acceptance rate",
+    "prefix_hit_rate": "prefix cache hit rate",
     "gsm8k_accuracy": "GSM8K exact match",
     "choice_accuracy": "multiple-choice accuracy",
     "logit_agreement": "top-1 logit agreement",

@@ -15,7 +15,7 @@ FAULTY = Status("fault injected", "bad")
 
 _SHEET_FIGURES = (
     *("acceptance_length", "acceptance_rate", "gsm8k_accuracy", "output_tok_s", "goodput_req_s"),
-    *("ttft_ms_p50", "tpot_ms_p50", "failed_requests"),
+    *("ttft_ms_p50", "tpot_ms_p50", "prefix_hit_rate", "failed_requests"),
 )
 _PAGE_FIGURES = (
     *("output_tok_s", "goodput_req_s", "ttft_ms_p50", "tpot_ms_p50"),
@@ -48,7 +48,8 @@ def arms_table(subject: str, arms: Sequence[Arm], more_figures: Iterable[str] = 
     limited = (
         metric_of(key) for arm in arms if arm.config for key, limit in arm.config.gates if limit is not None
     )
-    wanted = dict.fromkeys((*_PAGE_FIGURES, *more_figures, *limited))
+    cached = ["prefix_hit_rate"] if any(arm.metrics.get("prefix_hit_rate") for arm in arms) else []
+    wanted = dict.fromkeys((*_PAGE_FIGURES, *cached, *more_figures, *limited))
     keys = [key for key in wanted if any(arm.metrics.get(key) is not None for arm in arms)]
     has_gates = any(arm.gates != NONE_SET for arm in arms)
     rows = [

@@ -27,6 +27,7 @@ import yaml
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from mock_cache import MockCache
 from mock_quirks import with_quirk
 from mock_scheduler import MockScheduler
 from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, TILES_VARIABLE
@@ -35,6 +36,8 @@ from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, TILES_VARIABLE
 FLAGS = """tensor-parallel-size gpu-memory-utilization max-num-seqs max-num-batched-tokens
 long-prefill-token-threshold model-path mem-fraction-static max-running-requests max_beam_width max_seq_len
 max_batch_size gear hf-token"""
+_TRTLLM_FIELDS = """model prompt max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty
+frequency_penalty seed ignore_eos stop stop_token_ids min_tokens logit_bias stream stream_options"""
 
 
 @dataclass
@@ -61,6 +64,11 @@ class Behaviour:
     # By "flag=value" or "VARIABLE=value": a factor on step_s, or what the start fails with.
     effects: dict = field(default_factory=dict)
     release: str | None = None  # of the vLLM whose scheduler it has, behind our plugin's route
+    answers_differ: bool = False  # their first token follows from the prompt's length
+    cache_block: int | None = None  # the tokens in a block of its prefix cache, if it has one
+    cache_shows_in: str | None = "usage"  # or "counters"
+    heeds_salt: bool = True
+    can_reset_cache: bool = False
 
 
 def accepted_by_round(prompt, max_tokens, drafts, accepts):
@@ -77,6 +85,8 @@ class Engine:
         self.behaviour, self.bodies, self.counts = behaviour, [], Counter()
         self.settings, self.scheduler = {}, None
         self.live, self.most_live, self.born = 0, 0, time.monotonic()
+        self.cache = MockCache(behaviour.cache_block) if behaviour.cache_block else None
+        self.answered = []  # of each whole answer: its request's body, its ids, and when it began and ended
 
     def app(self):
         @web.middleware
@@ -101,6 +111,8 @@ class Engine:
         app.router.add_get("/v1/models", answering({"data": [{"id": self.behaviour.model}]}))
         app.router.add_get("/prometheus/metrics" if engine == "trtllm" else "/metrics", self.metrics)
         app.router.add_post("/v1/completions", self.complete)
+        if self.behaviour.can_reset_cache:
+            app.router.add_post("/reset_prefix_cache", self.reset_cache)
         if self.behaviour.release and os.environ.get("SERVETUNE_VLLM_LIVE_SECRET"):
             self.scheduler = MockScheduler(self.settings, self.behaviour.release, lambda: self.live)
             app.router.add_post("/v1/servetune/limits", self.scheduler.set_limits)
@@ -110,6 +122,10 @@ class Engine:
         settings = self.settings | (self.scheduler.flags() if self.scheduler else {}) | dict(os.environ)
         held = {f"{name}={value}" for name, value in settings.items()}
         return [effect for cause, effect in self.behaviour.effects.items() if held.issuperset(cause.split())]
+
+    async def reset_cache(self, _):
+        self.cache.prefixes.clear()
+        return web.Response()
 
     async def metrics(self, _):
         counts, positions = self.counts, range(self.behaviour.drafts)
@@ -136,8 +152,10 @@ class Engine:
                 "trtllm_spec_decode_accepted_tokens_total": ("token_position", accepted),
             },
         }[self.behaviour.engine]
-        registry = CollectorRegistry()
-        for name, value in series.items() if positions else ():
+        registry, series = CollectorRegistry(), series if positions else {}
+        if self.cache and self.behaviour.cache_shows_in == "counters":
+            series |= self.cache.series(self.behaviour.engine)
+        for name, value in series.items():
             label, values = value if isinstance(value, tuple) else ("kind", {"all": value})
             gauge = Gauge(name, "", ["rank", label], registry=registry)
             for key, count in values.items():  # as two data-parallel ranks would report it
@@ -155,19 +173,8 @@ class Engine:
             self.counts.clear()
         if len(self.bodies) in behaviour.stranger_at:
             self.counts.update({"rounds": 5000, "tokens": 5000})
-        known = {
-            "model",
-            "prompt",
-            "max_tokens",
-            "temperature",
-            "top_p",
-            "seed",
-            "ignore_eos",
-            "stream",
-            "stream_options",
-        }
         fault = behaviour.faults.get(str(body["prompt"][0]), behaviour.faults.get("all"))
-        if fault == "refuse" or (behaviour.engine == "trtllm" and body.keys() - known):
+        if fault == "refuse" or (behaviour.engine == "trtllm" and body.keys() - set(_TRTLLM_FIELDS.split())):
             raise web.HTTPInternalServerError(text="out of <b>memory</b>")
         if behaviour.most_at_once is not None and self.live >= behaviour.most_at_once:
             return web.Response(status=behaviour.busy_status, text="slow down")
@@ -189,6 +196,9 @@ class Engine:
 
     async def _events(self, body, fault):
         behaviour, limit = self.behaviour, body["max_tokens"]
+        began, salt = time.perf_counter(), body.get("cache_salt") if behaviour.heeds_salt else None
+        cached = self.cache.look_up(body["prompt"], salt) if self.cache else None
+        first = 100 + (len(body["prompt"]) % 50 if behaviour.answers_differ else 0)
         await asyncio.sleep(
             behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
         )
@@ -208,7 +218,7 @@ class Engine:
                     yield event
                 if fault in ("error", "garbage", "cut", "drop"):
                     return
-            ids = [100 + token for token in range(sent, min(sent + 1 + accepted, limit))]
+            ids = [first + token for token in range(sent, min(sent + 1 + accepted, limit))]
             sent += len(ids)
             choice = {"text": "".join(f" {token}" for token in ids), "finish_reason": None}
             choice |= {"finish_reason": "abort" if fault == "abort" else "length"} if sent == limit else {}
@@ -220,6 +230,9 @@ class Engine:
             await asyncio.sleep(0 if behaviour.effects else behaviour.step_s)
         if fault != "uncounted":
             closing = {"choices": [], "usage": {"completion_tokens": sent}, **self._own(rounds)}
+            if self.cache and behaviour.cache_shows_in == "usage":
+                closing["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
+            self.answered.append((body, list(range(first, first + sent)), began, time.perf_counter()))
             yield f"data:{json.dumps(closing)}"
         yield "data: [DONE]"
 

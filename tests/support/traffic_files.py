@@ -2,7 +2,9 @@
 
 import csv
 import json
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -61,7 +63,17 @@ def sent(file, model):
     traffic = read_traffic(file)
     encoder = PromptEncoder(model, traffic.prompts[0].source, uses_template=True)
     texts = [model.tokenizer.decode(encoder.token_ids(prompt, 1)) for prompt in traffic.prompts]
-    return texts, [*traffic.notices({"temperature": 0, "top_p": 1}), *encoder.notices()]
+    return texts, [*traffic.notices, *encoder.notices()]
+
+
+def built(configs, rows, *overrides, suffix="jsonl", model=None):
+    """The conversations of a file of these rows, and all that a run says of them."""
+    from servetune.tuner.traffic.workloads import conversations_and_notices
+
+    # A file is read anew only if its size or its time has changed.
+    file = save(Path(tempfile.mkdtemp(dir=".")), suffix, rows)
+    (config,) = configs(f"workload.path={file}", *overrides)
+    return conversations_and_notices(config.workload, model or byte_model(), config.seed)
 
 
 def codes(notices):

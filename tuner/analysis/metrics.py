@@ -51,8 +51,13 @@ def derive(*measurements: Measurement) -> Metrics:
         metrics["draft_kv_bytes_per_token"] = kv.draft_bytes_per_token if kv else None
     if marks := [request.correct for request in requests if request.correct is not None]:
         metrics["gsm8k_accuracy"] = sum(marks) / len(marks)
+    if told := [request for request in served if request.cached_tokens is not None]:
+        cached = sum(request.cached_tokens or 0 for request in told)
+        metrics["prefix_hit_rate"] = cached / sum(len(request.prompt_token_ids) for request in told)
+    # A server's counters may not tell in every repeat.
     return metrics | {
-        name: float(np.mean([m.figures[name] for m in measurements])) for name in measurements[0].figures
+        name: float(np.mean([m.figures[name] for m in measurements if name in m.figures]))
+        for name in measurements[0].figures
     }
 
 

@@ -124,7 +124,9 @@ class Reference(Frozen):
             theirs = self.conditions.get(key)
             if theirs != value:
                 difference = (
-                    "other prompts" if key == "prompts" else f"{key}={theirs}, and this run has {value}"
+                    "other prompts, or other settings in their rows"
+                    if key == "prompts"
+                    else f"{key}={theirs}, and this run has {value}"
                 )
                 raise BadInput(
                     f"gates.reference was made with {difference}. Match it, or measure a new reference."

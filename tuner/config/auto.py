@@ -130,6 +130,7 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
         "search.live": True,
         "backend.base": "export",  # `tune` may have chosen otherwise
         "workload.replay": False,
+        "workload.hash_ids": _may_cache_prefixes(tree),
         "workload.warm_up": 2,
         **{f"context.{name}": tree.get(f"parallel.{name}") for name in ("tp", "ep", "attention_dp")},
         # These follow from other keys, so they are filled in once those are known to be good.
@@ -147,9 +148,18 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
     return {*automatic, "workload.name", "parallel.tp", "backend.name"}
 
 
+def _may_cache_prefixes(tree: Tree) -> bool:
+    """The trials and the sides that turn the cache on and off must all send the same prompts."""
+    key = "kv.prefix_cache"
+    choices = tree.get(f"search.space.{key}")
+    is_searched = isinstance(choices, list | tuple) and True in choices
+    return tree.get(key) is True or is_searched or tree.get("compare.key") == key
+
+
 def _fitted_workload(config: Config, capabilities: Capabilities, unset: set[str]) -> dict[str, Any]:
     """The keys in `unset` that follow from the file, or from how requests arrive."""
     workload = config.workload
+    workload.check_prefixes()
     if workload.path:
         workload = fitted_to_file(workload, workload.path, unset)
     elif workload.replay:

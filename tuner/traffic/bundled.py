@@ -26,7 +26,8 @@ def gsm8k_training_prompts() -> list[Prompt]:
 
 
 def mt_bench_prompts() -> list[Prompt]:
+    source = "MT-Bench conversation"
     return [
-        Prompt(row["turns"][0], "MT-Bench conversation", n, follow_up=row["turns"][1])
+        Prompt(row["turns"][0], source, n, later=(Prompt(row["turns"][1], source, n),))
         for n, row in _rows("mt_bench/question")
     ]

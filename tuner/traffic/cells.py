@@ -2,14 +2,21 @@
 
 import math
 import re
+import reprlib
 from datetime import UTC, datetime
 from typing import Any
 
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.chat.values import decoded, items
+from servetune.tuner.traffic.settings import MAX_THINK_S
 
 MAX_LENGTH = 1 << 24
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _EPOCH = datetime(1970, 1, 1)
+
+
+def bad_cell(origin: str, column: str, cell: Any, error: ValueError) -> BadInput:
+    return BadInput(f"{origin}: {column.strip()} {reprlib.repr(cell)} {error}.")
 
 
 def length(cell: Any) -> int:
@@ -29,22 +36,34 @@ def length(cell: Any) -> int:
     return int(number)
 
 
-def seconds(cell: Any) -> float:
+def number(cell: Any) -> float | None:
+    """None if it is no finite one."""
     if type(cell) is str and "," in cell:
         if _GROUPED.fullmatch(cell.strip()):
             raise ValueError("may hold a thousands separator or a decimal comma. Write 1234 or 1.234")
         cell = cell.replace(",", ".")
     try:
-        number = float(cell)
-        if type(cell) is not bool and math.isfinite(number):
-            return number
+        value = float(cell)
     except (ValueError, TypeError, OverflowError):
-        pass
-    raise ValueError("is not a time. Write a number such as 12.5")
+        return None
+    return value if type(cell) is not bool and math.isfinite(value) else None
+
+
+def seconds(cell: Any) -> float:
+    if (value := number(cell)) is None:
+        raise ValueError("is not a time. Write a number such as 12.5")
+    return value
 
 
 def milliseconds(cell: Any) -> float:
     return seconds(cell) / 1e3
+
+
+def think_time(cell: Any, unit_s: float) -> float:
+    value = number(cell)
+    if value is None or not 0 <= value * unit_s <= MAX_THINK_S:
+        raise ValueError(f"is not a think time. Write a number from 0 to {MAX_THINK_S / unit_s:.0f}")
+    return value * unit_s
 
 
 def date(cell: Any) -> float:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.traffic import cells
-from servetune.tuner.traffic.layouts import TRAFFIC_MEANINGS, Meaning, plain, timestamp_unit
+from servetune.tuner.traffic.layouts import TRAFFIC_MEANINGS, Layout, Meaning, layout_of, plain
 from servetune.tuner.traffic.rows import Names, RowFormat
 from servetune.tuner.traffic.unused import LABEL, SUPERSEDED, UNKNOWN, Reason
 
@@ -19,6 +20,7 @@ FORMS = (
 # A row sends the first of these that it has. Token ids lead, so that an outputs.jsonl replays exactly.
 _CONTENTS: tuple[Meaning, ...] = ("ids", "chat", "prompt", "input_ids", "length", "turns", "text")
 _CLOCKS: tuple[Meaning, ...] = ("seconds", "milliseconds", "timestamp")
+_THINK_UNITS_S: dict[Meaning | None, float] = {"think_seconds": 1, "think_milliseconds": 1e-3}
 # Cells also hold everyday words such as `text`, which must not outweigh the header above them.
 _HEADER_WEIGHTS: dict[Meaning | None, int] = {
     **dict.fromkeys((*_CONTENTS, *_CLOCKS, "output", "cap"), 4),
@@ -46,11 +48,24 @@ def _meaning(name: str) -> Meaning | None:
     return TRAFFIC_MEANINGS.get(own_name(name))
 
 
+def think_reader(name: str) -> Callable[[Any], float] | None:
+    """For a column, or a field of a turn, that holds a think time."""
+    unit_s = _THINK_UNITS_S.get(_meaning(name))
+    return partial(cells.think_time, unit_s=unit_s) if unit_s else None
+
+
+def is_output_length(name: str) -> bool:
+    return _meaning(name) in ("output", "cap")
+
+
 def _weigh_header(names: list[str]) -> int:
     return sum(_HEADER_WEIGHTS.get(TRAFFIC_MEANINGS.get(name), 0) for name in set(map(own_name, names)))
 
 
-TRAFFIC_ROWS = RowFormat(lambda name: _meaning(name) not in (None, "label"), _weigh_header, FORMS)
+TRAFFIC_ROWS = RowFormat(
+    lambda name: _meaning(name) not in (None, "label", "sampling", "hashes"), _weigh_header, FORMS
+)
+EXTRA_ROWS = RowFormat(lambda name: _meaning(name) in ("nested", "sampling", "hashes"), _weigh_header, FORMS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,11 @@ class Columns:
     beside_chat: list[int]  # system text, tools and template settings
     nested: list[int]
     sampling: list[int]
+    hashes: int | None
+    session: int | None
+    think: tuple[int, Callable[[Any], float]] | None
+    holds_whole_requests: bool  # and not only what is new in a session
+    layout: Layout
     url: int | None
     caption: int | None  # where a trace's row of totals would say so
     unread: dict[int, Reason]  # each is taken out once it has held something and is named
@@ -97,7 +117,9 @@ def locate_columns(names: Names, first_row: Sequence[Any], origin: str, with_tim
             contents.remove(column)
     clocks = having(*_CLOCKS)
     is_trace = bool(contents) and contents == having("length")
-    if with_times and is_trace and not clocks:
+    sessions, hashes = having("session"), having("hashes")
+    thinks = having("think_seconds", "think_milliseconds")
+    if with_times and is_trace and not (clocks or sessions):
         raise BadInput(
             f"{origin} has lengths, but no arrival_s, arrival_ms or timestamp. "
             "Add one, or use workload.replay=false."
@@ -111,10 +133,12 @@ def locate_columns(names: Names, first_row: Sequence[Any], origin: str, with_tim
     if names and re.fullmatch(r"\s*#?\s*", names[0]):  # an index, as pandas and people write it
         unread[0] = LABEL
     unread |= dict.fromkeys(clocks[1:], SUPERSEDED) if with_times else dict.fromkeys(clocks, LABEL)
+    unread |= dict.fromkeys((*sessions[1:], *hashes[1:], *thinks[1:]), SUPERSEDED)
+    layout = layout_of([name for name, meaning in zip(own_names, meanings, strict=True) if meaning])
     clock = None
     if clocks and with_times:
-        read_by = [name for name, meaning in zip(own_names, meanings, strict=True) if meaning]
-        clock = _clock(clocks[0], meanings[clocks[0]], first_row[clocks[0]], read_by)
+        clock = _clock(clocks[0], meanings[clocks[0]], first_row[clocks[0]], layout)
+    read_think = think_reader(names[thinks[0]]) if thinks else None
     return Columns(
         names,
         meanings,
@@ -124,8 +148,13 @@ def locate_columns(names: Names, first_row: Sequence[Any], origin: str, with_tim
         beside_chat=having("system", "tools", "settings", "setting"),
         nested=having("nested"),
         sampling=having("sampling"),
+        hashes=hashes[0] if hashes else None,
+        session=sessions[0] if sessions else None,
+        think=(thinks[0], read_think) if read_think else None,
+        holds_whole_requests=layout.lengths_are_whole or any(depths[column] for column in contents),
+        layout=layout,
         url=urls[0] if urls else None,
-        caption=min(unread) if is_trace and unread else None,
+        caption=min((*unread, *sessions, *hashes), default=None) if is_trace else None,
         unread=unread,
     )
 
@@ -142,10 +171,10 @@ def _refuse_repeats(names: Names, meanings: list[Meaning | None], origin: str) -
         first_names[plain(name)] = name
 
 
-def _clock(column: int, meaning: Meaning | None, first_cell: Any, own_names: list[str]) -> Clock:
+def _clock(column: int, meaning: Meaning | None, first_cell: Any, layout: Layout) -> Clock:
     if meaning != "timestamp":
         return Clock(column, cells.seconds if meaning == "seconds" else cells.milliseconds)
-    unit = timestamp_unit(own_names)
+    unit = layout.timestamp_unit
     if unit == "date" or isinstance(first_cell, datetime) or ":" in str(first_cell):
         return Clock(column, cells.date)
     return Clock(column, cells.seconds) if unit == "seconds" else Clock(column, cells.milliseconds, True)

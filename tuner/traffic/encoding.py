@@ -1,20 +1,28 @@
 """Prompts, to token ids that the model can take."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
 from servetune.runtime.chat.lengths import is_far_too_long
-from servetune.runtime.chat.template import FIXED_DATE, TEMPLATE_ERRORS, ChatTemplate, mark, with_turns
+from servetune.runtime.chat.template import FIXED_DATE, TEMPLATE_ERRORS, ChatTemplate, mark
 from servetune.runtime.chat.turns import Chat
+from servetune.tuner.traffic.conversation import Part
 from servetune.tuner.traffic.prompt import Completion, Prompt
 from servetune.tuner.traffic.template_use import TemplateUse
 from servetune.tuner.traffic.unused import Unused
 
-_ANSWER_MARK = mark("answer")
+_REPLY = re.compile(mark(r"reply (\d+)"))
+_PIECES_KEPT = 1024
+
+
+def reply_mark(turn: int) -> str:
+    """It stands in a chat for the reply to that turn, which is not known yet."""
+    return mark(f"reply {turn}")
 
 
 class TextModel(Protocol):
@@ -34,6 +42,7 @@ class PromptEncoder:
     def __init__(self, model: TextModel, source: str, uses_template: bool) -> None:
         self._model, self._source, self._uses_template = model, source, uses_template
         self._has_rendered = self._has_fixed_the_date = False
+        self._piece_ids = lru_cache(_PIECES_KEPT)(self._tokenize_piece)  # each turn repeats those before it
 
     def token_ids(self, prompt: Prompt, max_tokens: int) -> list[int]:
         content, size = prompt.content, self._model.vocab_size
@@ -56,20 +65,24 @@ class PromptEncoder:
             )
         return ids
 
-    def follow_up(self, prompt: Prompt, max_tokens: int) -> tuple[list[int], list[int]] | None:
-        """The tokens before and after the first answer in the second turn's prompt."""
-        if prompt.follow_up is None:
-            return None
+    def parts(self, prompt: Prompt, max_tokens: int) -> list[Part]:
+        """Of a later turn's chat, in which marks stand for earlier replies."""
+        chat = as_chat(prompt)
+        marks = [
+            message["content"]
+            for message in chat.messages
+            if message["role"] == "assistant" and _REPLY.fullmatch(str(message["content"]))
+        ]
+        if not marks:
+            return [self.token_ids(prompt, max_tokens)]
         if not self._uses_template:
             raise BadInput("workload.chat_template: conversations need it. Use true, or another workload.")
-        chat = with_turns(_as_chat(prompt), ("assistant", _ANSWER_MARK), ("user", prompt.follow_up))
         with _explaining_template_errors(prompt):
-            text = self._template.text(chat)
-            if text.count(_ANSWER_MARK) != 1:
-                raise ValueError("its second turn's prompt must hold the first answer once")
-        self._refuse_if_far_too_long(text, prompt, max_tokens)
-        before, after = self._tokenizer(text.split(_ANSWER_MARK), add_special_tokens=False)["input_ids"]
-        return before, after
+            text = self._rendered(chat, prompt, max_tokens)
+            pieces = _REPLY.split(text)
+            if list(map(reply_mark, map(int, pieces[1::2]))) != marks:
+                raise ValueError("a later turn's prompt must hold each earlier answer once")
+        return [int(piece) if n % 2 else self._piece_ids(piece) for n, piece in enumerate(pieces)]
 
     def notices(self) -> list[Notice]:
         unused = Unused(self._source)
@@ -84,15 +97,22 @@ class PromptEncoder:
                 f"workload.chat_template: {prompt.origin} is a chat, or a prompt with a system text, tools "
                 "or template settings, which needs it. Use true."
             )
-        chat, template = _as_chat(prompt), self._template
+        chat = as_chat(prompt)
         with _explaining_template_errors(prompt):
-            text = template.text(chat)
-            self._refuse_if_far_too_long(text, prompt, max_tokens)
-            self._has_rendered = True
-            self._has_fixed_the_date |= template.mentions(chat, "strftime_now")
-            if isinstance(prompt.content, Chat):
-                self._template_use.check(chat, text, prompt.number)
-            return template.token_ids(chat)
+            self._rendered(chat, prompt, max_tokens)
+            return self._template.token_ids(chat)
+
+    def _rendered(self, chat: Chat, prompt: Prompt, max_tokens: int) -> str:
+        text = self._template.text(chat)
+        self._refuse_if_far_too_long(text, prompt, max_tokens)
+        self._has_rendered = True
+        self._has_fixed_the_date |= self._template.mentions(chat, "strftime_now")
+        if isinstance(prompt.content, Chat):
+            self._template_use.check(chat, text, prompt.number)
+        return text
+
+    def _tokenize_piece(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def _refuse_if_far_too_long(self, text: str, prompt: Prompt, max_tokens: int) -> None:
         if is_far_too_long(text, self._model.tokenizer, self._model.context_limit):
@@ -119,7 +139,7 @@ class PromptEncoder:
         return TemplateUse(self._template)
 
 
-def _as_chat(prompt: Prompt) -> Chat:
+def as_chat(prompt: Prompt) -> Chat:
     content = prompt.content
     return content if isinstance(content, Chat) else Chat([{"role": "user", "content": content}])
 

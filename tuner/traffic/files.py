@@ -1,22 +1,22 @@
 """A user's prompts, conversations or trace. The columns' names tell which it is."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import starmap
-from operator import attrgetter
+from functools import cached_property, lru_cache
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.base.files import reading
 from servetune.tuner.base.garbage import without_collections
-from servetune.tuner.traffic.columns import FORMS, TRAFFIC_ROWS
-from servetune.tuner.traffic.prompt import Prompt
+from servetune.tuner.traffic.columns import EXTRA_ROWS, FORMS, TRAFFIC_ROWS, Columns
+from servetune.tuner.traffic.layouts import Meaning
+from servetune.tuner.traffic.prompt import Extras, Prompt
 from servetune.tuner.traffic.row_parser import RowParser
 from servetune.tuner.traffic.rows import read_rows, source_of
-from servetune.tuner.traffic.sampling import RowSampling
+from servetune.tuner.traffic.sessions import by_arrival, joined_by_session, split_off_untimed_turns
+from servetune.tuner.traffic.settings import Turns
 from servetune.tuner.traffic.time_unit import settle_time_unit
 from servetune.tuner.traffic.totals import ends_in_totals
 from servetune.tuner.traffic.unused import Unused
@@ -24,19 +24,59 @@ from servetune.tuner.traffic.unused import Unused
 
 @dataclass(frozen=True)
 class TrafficFile:
-    prompts: list[Prompt]  # by arrival, if they have one
+    path: Path
+    key: str  # that names it
+    prompts: list[Prompt]  # one for each row; by arrival, if they have one
     notes: tuple[Notice, ...]  # on the rows that are left out
     column_notes: tuple[Notice, ...]
-    sampling: RowSampling
-    output_columns: tuple[str, ...]  # the names of those that give or cap an answer's length
+    layouts: Sequence[Columns]
 
     @property
     def is_timed(self) -> bool:
         return self.prompts[0].arrival_s is not None
 
-    def notices(self, applied_sampling: Mapping[str, Any]) -> list[Notice]:
-        """All that a run with these sampling settings has to say of the file."""
-        return [*self.notes, *self.sampling.notices(applied_sampling), *self.column_notes]
+    @property
+    def notices(self) -> list[Notice]:
+        """What every run has to say of the file."""
+        return [*self.notes, *self.column_notes]
+
+    def columns_of(self, *meanings: Meaning) -> list[str]:
+        named = (pair for each in self.layouts for pair in zip(each.names, each.meanings, strict=True))
+        return list(dict.fromkeys(name for name, meaning in named if meaning in meanings))
+
+    @property
+    def has_sessions(self) -> bool:
+        """Of more than one row."""
+        return len(self._sessions) < len(self.prompts)
+
+    def follows_sessions(self, turns: Turns | None) -> bool:
+        """Without think times the rows are a workload as they stand, which they were in format 1."""
+        return self._has_think_times if turns is None else turns == "all"
+
+    def openings(self, turns: Turns | None) -> list[Prompt]:
+        """The first request of each conversation."""
+        return self._sessions if self.follows_sessions(turns) else self.prompts
+
+    def extras(self, openings: Sequence[Prompt], for_settings: bool, for_hashes: bool) -> dict[int, Extras]:
+        """By row. The file is read once more, as far as these conversations reach."""
+        if not ((for_settings and self.columns_of("sampling")) or (for_hashes and self.columns_of("hashes"))):
+            return {}
+        wanted = {turn.row for opening in openings for turn in opening.turns if turn.row is not None}
+        unused = Unused(source_of(self.path))  # all that it gets has been said
+        parser = RowParser(unused, with_times=False)
+        with reading(self.path, self.key), without_collections():
+            rows = islice(read_rows(self.path, EXTRA_ROWS, unused), max(wanted, default=0) + 1)
+            return {index: parser.extras(row) for index, row in enumerate(rows) if index in wanted}
+
+    @cached_property
+    def _has_think_times(self) -> bool:
+        turns = (turn for prompt in self.prompts if prompt.session is not None for turn in prompt.turns)
+        return bool(self.columns_of("session")) and any(turn.think_s is not None for turn in turns)
+
+    @cached_property
+    def _sessions(self) -> list[Prompt]:
+        with without_collections():
+            return joined_by_session(self.prompts) if self.columns_of("session") else self.prompts
 
 
 def read_traffic(path: Path, key: str = "workload.path", with_times: bool = True) -> TrafficFile:
@@ -50,22 +90,25 @@ def read_traffic(path: Path, key: str = "workload.path", with_times: bool = True
 def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFile:
     unused = Unused(source_of(path))
     parser = RowParser(unused, with_times)
-    prompts = list(filter(None, starmap(parser.parse, read_rows(path, TRAFFIC_ROWS, unused))))
+    prompts = list(filter(None, map(parser.parse, count(), read_rows(path, TRAFFIC_ROWS, unused))))
     if not prompts:
         raise BadInput(f"{key}: {path} holds no request. {FORMS}")
     if ends_in_totals(prompts):
         parser.rows_of_totals.append(prompts.pop().number)
+    layouts = [columns for columns in parser.columns_by_names.values() if columns.contents]
+    untimed_turns: list[tuple[Prompt, int]] = []
+    if any(columns.session is not None for columns in layouts):
+        prompts, untimed_turns = split_off_untimed_turns(prompts)
     timed = prompts[0].arrival_s is not None
     if odd := next((p for p in prompts if (p.arrival_s is not None) != timed), None):
         raise BadInput(
             f"{odd.origin} has {'no' if timed else 'an'} arrival time, unlike the first request. "
             "Give every request one, or use workload.replay=false."
         )
-    layouts = [columns for columns in parser.columns_by_names.values() if columns.contents]
     column_notes = unused.notices()
     if timed:
-        prompts.sort(key=attrgetter("arrival_s"))
         column_notes += settle_time_unit(path, prompts, layouts)
+        prompts = by_arrival(prompts, untimed_turns)
     reasons = {
         "for 0 tokens in or out, or for having no user's turn": parser.empty_rows,
         "for summing up other rows": parser.rows_of_totals,
@@ -78,5 +121,4 @@ def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFi
         for reason, numbers in reasons.items()
         if numbers
     )
-    outputs = dict.fromkeys(columns.names[column] for columns in layouts for column in columns.outputs)
-    return TrafficFile(prompts, left_out, tuple(column_notes), parser.sampling, tuple(outputs))
+    return TrafficFile(path, key, prompts, left_out, tuple(column_notes), layouts)

@@ -14,23 +14,36 @@ def fitted_to_file(workload: WorkloadConfig, path: Path, unset: set[str]) -> Wor
     file = read_traffic(path, with_times=workload.replay or "replay" in unset)
     if workload.replay and not file.is_timed:
         raise BadInput(f"workload.replay: {path} has no arrival_s, arrival_ms or timestamp. Use false.")
-    prompts = file.prompts if "requests" in unset else file.prompts[: workload.requests]
+    openings = file.openings(workload.turns)
+    prompts = openings if "requests" in unset else openings[: workload.requests]
+    turns = [*prompts, *(turn for prompt in prompts for turn in prompt.later)]
     if len(prompts) > MAX_REQUESTS:
         raise BadInput(f"workload.requests: {path} holds {len(prompts):,}. Ask for {MAX_REQUESTS} at most.")
     fitted = {
         "replay": file.is_timed,
         "requests": len(prompts),
-        "max_tokens": max(prompt.max_tokens or workload.max_tokens for prompt in prompts),
-        "prompt_tokens": max(map(_made_up_tokens, prompts)) or workload.prompt_tokens,
+        "max_tokens": max(prompt.max_tokens or workload.max_tokens for prompt in turns),
+        "prompt_tokens": max(map(_made_up_tokens, turns)) or workload.prompt_tokens,
     }
     workload = workload.model_copy(update={name: fitted[name] for name in unset & fitted.keys()})
-    totals = accumulate(min(_made_up_tokens(prompt), workload.prompt_tokens) for prompt in prompts)
+    totals = accumulate(_random_tokens(prompt, workload.prompt_tokens) for prompt in prompts)
     if most := next((count for count, total in enumerate(totals) if total > MAX_RANDOM_TOKENS), None):
         raise BadInput(
             f"workload.requests: {len(prompts):,} requests of {path} hold over {MAX_RANDOM_TOKENS:,} "
             f"prompt tokens. Ask for at most {most}."
         )
     return workload
+
+
+def _random_tokens(opening: Prompt, cap: int) -> int:
+    """In all of a conversation's prompts, each of which may repeat those before it."""
+    if not opening.later:
+        return min(_made_up_tokens(opening), cap)
+    total = so_far = 0
+    for turn in opening.turns:
+        so_far = min(_made_up_tokens(turn), cap) + (0 if turn.is_whole else so_far)
+        total += so_far
+    return total
 
 
 def _made_up_tokens(prompt: Prompt) -> int:

@@ -26,6 +26,13 @@ Meaning = Literal[
     "seconds",
     "milliseconds",
     "timestamp",
+    # Its conversation, and the wait after the reply before it.
+    "session",
+    "think_seconds",
+    "think_milliseconds",
+    # How it samples and stops, and the ids of its prompt's blocks.
+    "sampling",
+    "hashes",
     # An object with more columns, and the endpoint that it goes to.
     "nested",
     "url",
@@ -33,8 +40,7 @@ Meaning = Literal[
     "question",
     "choices",
     "answer",
-    # These are not used. A label cannot change a request.
-    "sampling",
+    # It is not used, and cannot change a request.
     "label",
 ]
 # Tools that write the same columns disagree on a `guessed` unit, so the times themselves must tell.
@@ -46,7 +52,9 @@ class Layout:
     name: str
     columns: Mapping[Meaning, str]  # names, between spaces
     timestamp_unit: TimeUnit = "date"
-    told_by: str = ""  # the columns that together show this layout, and so its unit
+    told_by: str = ""  # the columns that together show this layout, and so its unit and the rest
+    hash_block: int = 512  # the tokens that a hash id stands for
+    lengths_are_whole: bool = False  # in a session, a row's length counts the turns before it too
 
 
 _ANY_DATA_SET = Layout(
@@ -70,6 +78,8 @@ TRAFFIC_LAYOUTS = (
             "seconds": "arrival_s",
             "milliseconds": "arrival_ms",
             "timestamp": "timestamp",
+            "think_seconds": "think_time_s think_time",
+            "think_milliseconds": "think_time_ms",
             "label": "output_token_ids failure",
         },
     ),
@@ -93,7 +103,8 @@ TRAFFIC_LAYOUTS = (
             "settings": "chat_template_kwargs",
             "setting": "documents add_generation_prompt continue_final_message",
             "sampling": "top_k min_p repetition_penalty stop_token_ids ignore_eos min_tokens bad_words "
-            "structured_outputs sampling_params",
+            "structured_outputs cache_salt",
+            "nested": "sampling_params",
             "label": "request request_id",
         },
     ),
@@ -105,21 +116,27 @@ TRAFFIC_LAYOUTS = (
         {"length": "Request_tokens", "output": "Response_tokens", "label": "Total_tokens Log_Type"},
         timestamp_unit="seconds",
         told_by="Request_tokens",
+        lengths_are_whole=True,
     ),
     Layout(
         "Bailian",
         {"label": "chat_id parent_chat_id type turn"},
         timestamp_unit="seconds",
         told_by="input_length chat_id parent_chat_id",
+        hash_block=16,
     ),
     Layout(
         "Mooncake",
-        # Shared prefixes change nothing, since no run has a prefix cache.
-        {"length": "input_length", "output": "output_length", "label": "hash_ids"},
+        {"length": "input_length", "output": "output_length", "hashes": "hash_ids"},
         timestamp_unit="guessed",
         told_by="input_length",
     ),
-    Layout("AIPerf", {"text": "text", "nested": "payload extra"}, timestamp_unit="guessed", told_by="text"),
+    Layout(
+        "AIPerf",
+        {"text": "text", "nested": "payload extra", "session": "session_id", "think_milliseconds": "delay"},
+        timestamp_unit="guessed",
+        told_by="text",
+    ),
     Layout("AIPerf's traces", {"prompt": "text_input"}, timestamp_unit="guessed", told_by="text_input"),
     Layout(
         "GuideLLM",
@@ -173,8 +190,8 @@ def _meanings(layouts: Iterable[Layout]) -> dict[str, Meaning]:
 TRAFFIC_MEANINGS, QUESTION_MEANINGS = _meanings(TRAFFIC_LAYOUTS), _meanings(QUESTION_LAYOUTS)
 
 
-def timestamp_unit(plain_names: Collection[str]) -> TimeUnit:
+def layout_of(plain_names: Collection[str]) -> Layout:
     for layout in TRAFFIC_LAYOUTS:
         if layout.told_by and all(plain(name) in plain_names for name in layout.told_by.split()):
-            return layout.timestamp_unit
-    return "date"
+            return layout
+    return _ANY_DATA_SET

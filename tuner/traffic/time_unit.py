@@ -7,7 +7,6 @@ import numpy as np
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.traffic.columns import Columns
-from servetune.tuner.traffic.layouts import plain
 from servetune.tuner.traffic.prompt import Prompt
 
 _UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096
@@ -18,24 +17,22 @@ _MEND = "name the column arrival_s or arrival_ms"
 
 
 def settle_time_unit(path: Path, prompts: list[Prompt], layouts: list[Columns]) -> list[Notice]:
-    """`prompts` are in order, with their timestamps read as milliseconds. It rescales them if need be."""
+    """`prompts` have their timestamps read as milliseconds. It rescales them if need be."""
     guessed = [columns for columns in layouts if columns.clock and columns.clock.is_guessed]
     if not guessed:
         return []
     stamps = 1e3 * np.fromiter((prompt.arrival_s for prompt in prompts), float, len(prompts))
-    span = stamps[-1] - stamps[0]
+    first, span = stamps.min(), np.ptp(stamps)
     if not span:
         return []
     gap = span / (len(stamps) - 1)
     are_whole = np.allclose(stamps, stamps.round(), rtol=1e-14, atol=0)
     earliest, latest = _UNIX_SECONDS
-    are_unix_milliseconds = 1e3 * earliest <= stamps[0] < 1e3 * latest
-    are_seconds = earliest <= stamps[0] < latest or (
+    are_unix_milliseconds = 1e3 * earliest <= first < 1e3 * latest
+    are_seconds = earliest <= first < latest or (
         not are_whole and not are_unix_milliseconds and gap < _SHORT_GAP
     )
-    are_milliseconds = are_unix_milliseconds or (
-        stamps[0] < 1e3 * earliest and (are_whole or gap > _LONG_GAP)
-    )
+    are_milliseconds = are_unix_milliseconds or (first < 1e3 * earliest and (are_whole or gap > _LONG_GAP))
     has_other_clocks = any(columns.clock and not columns.clock.is_guessed for columns in layouts)
     if has_other_clocks or not (are_seconds or are_milliseconds):
         raise BadInput(
@@ -50,6 +47,6 @@ def settle_time_unit(path: Path, prompts: list[Prompt], layouts: list[Columns]) 
         f"The timestamps of {path} are read as {unit}, so its requests arrive over {duration_s:,.6g} s. "
         f"If that is wrong, {_MEND}."
     )
-    is_mooncakes = any("hashids" in map(plain, columns.names) for columns in guessed)
+    is_mooncakes = any(columns.hashes is not None for columns in guessed)
     is_in_doubt = not (are_seconds or are_unix_milliseconds or is_mooncakes) and gap < _SHORT_GAP
     return [RunWarning("time_unit", text) if is_in_doubt else text]

@@ -1,11 +1,14 @@
 """The prompts that `train-draft` has its target answer."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from servetune.runtime.base.notices import Notice
 from servetune.tuner.traffic.bundled import gsm8k_training_prompts
 from servetune.tuner.traffic.encoding import PromptEncoder, TextModel, check_fits
-from servetune.tuner.traffic.files import read_traffic
+from servetune.tuner.traffic.files import TrafficFile, read_traffic
+from servetune.tuner.traffic.prompt import Extras, Prompt
+from servetune.tuner.traffic.sampling import with_effect
 from servetune.tuner.traffic.unused import NOT_FOR_TRAINING, Unused
 
 
@@ -16,12 +19,23 @@ def training_prompts(
     file = read_traffic(path, "train.prompts", with_times=False) if path else None
     prompts = (file.prompts if file else gsm8k_training_prompts())[:count]
     encoder, unused = PromptEncoder(model, prompts[0].source, uses_template), Unused(prompts[0].source)
+    extras = file.extras(prompts, for_settings=True, for_hashes=True) if file else {}
     encoded = []
     for prompt in prompts:
         encoded.append(encoder.token_ids(prompt, max_tokens))
         check_fits(prompt.origin, len(encoded[-1]), max_tokens, model, "train.max_tokens")
-        if prompt.follow_up:
+        if prompt.later:
             unused.add(NOT_FOR_TRAINING, "a second turn", prompt.number)
-        for name in file.output_columns if file and prompt.max_tokens else ():
+        for name in _unused_columns(file, prompt, extras) if file else ():
             unused.add(NOT_FOR_TRAINING, name, prompt.number)
-    return encoded, [*(file.notices({}) if file else []), *unused.notices(), *encoder.notices()]
+    return encoded, [*(file.notices if file else []), *unused.notices(), *encoder.notices()]
+
+
+def _unused_columns(file: TrafficFile, prompt: Prompt, extras: Mapping[int, Extras]) -> Iterator[str]:
+    if prompt.max_tokens:
+        yield from file.columns_of("output", "cap")
+    if prompt.place:
+        yield from file.columns_of("session", "think_seconds", "think_milliseconds")
+    if prompt.row is not None and prompt.row in extras:
+        yield from (name for name, _ in with_effect(extras[prompt.row].settings))
+        yield from file.columns_of("hashes")

@@ -31,15 +31,30 @@ BAD_ARGUMENTS = Reason(
     "The arguments of a call to {names} are not a JSON object, and are sent as an empty one, as vLLM does "
     "({origin}).",
 )
-LATER_TURNS = Reason(
-    "turns_unsent",
-    "Only the first two turns in {names} are sent ({origin}). To send a later one, write the chat up to it "
-    "as messages.",
-)
 SAMPLING = Reason(
     "row_sampling",
-    "A request's own sampling settings are not applied: {names} ({origin}). Lengths and acceptance may "
-    "differ from your traffic's. workload.temperature, workload.top_p and workload.ignore_eos hold for all.",
+    "This run cannot apply a request's own {names} ({origin}). Lengths and acceptance may differ from your "
+    "traffic's. docs/traffic.md says which backend takes which setting.",
+)
+NO_TEMPERATURE = Reason(
+    "row_sampling",
+    "A request's own {names} has no effect, since it has no temperature and the run is greedy ({origin}). "
+    "Give the row a temperature, or set workload.temperature.",
+)
+NO_TURN_TO_WAIT_FOR = Reason(
+    "unused_field",
+    "A request that is sent by itself has no reply to wait after, so {names} is not used ({origin}). Give "
+    "its conversation a session_id, or see workload.turns.",
+)
+FEW_HASH_IDS = Reason(
+    "hash_ids",
+    "With {names}, a prompt's hash_ids leave out whole blocks of it, which are then its own ({origin}). If "
+    "an id stands for more tokens, set that key.",
+)
+REUSED_HASH_ID = Reason(
+    "hash_ids",
+    "A hash id stands for blocks of two lengths, and the shorter is taken as the start of the longer: "
+    "{names} ({origin}). Check workload.hash_block.",
 )
 NOT_IN_TEMPLATE = Reason(
     "template_ignores",
@@ -48,6 +63,8 @@ NOT_IN_TEMPLATE = Reason(
 LABEL = Reason(None, "Not used, since it does not change what is sent: {names} ({origin}).")
 SUPERSEDED = Reason(None, "Not used where another column stands for it: {names} ({origin}).")
 LAST_ANSWER = Reason(None, "A last answer in {names} is not sent, since the model gives it anew ({origin}).")
+ANSWERS_REPLACED = Reason(None, "The model's own replies stand for the turns by {names} ({origin}).")
+FIRST_THINK_TIME = Reason(None, "A first turn follows no reply, and so does not wait for {names} ({origin}).")
 TITLE = Reason(None, "What stands above the header is skipped, starting with {names} ({origin}).")
 
 

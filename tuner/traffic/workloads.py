@@ -1,56 +1,46 @@
 """A workload's config, turned into requests that the model can serve."""
 
-import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
-from servetune.runtime.scheduling.request import Request, Sampling
 from servetune.tuner.base.identity import digest
+from servetune.tuner.traffic.builder import ConversationBuilder
 from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
-from servetune.tuner.traffic.encoding import PromptEncoder, TextModel, check_fits
+from servetune.tuner.traffic.conversation import Conversation, Turn
+from servetune.tuner.traffic.encoding import TextModel
 from servetune.tuner.traffic.files import TrafficFile, read_traffic
 from servetune.tuner.traffic.prompt import Prompt
-from servetune.tuner.traffic.settings import MAX_RANDOM_TOKENS, WorkloadConfig
+from servetune.tuner.traffic.sampling import KNOWN_SETTINGS
+from servetune.tuner.traffic.settings import WorkloadConfig
+from servetune.tuner.traffic.synthetic import synthetic_conversations
+from servetune.tuner.traffic.workload_notes import on_the_file, on_the_keys
 
 _WARM_UP_TOKENS = 4
 _LONG_RUN_S = 600
 
 
-@dataclass(frozen=True)
-class Conversation:
-    opening: Request
-    # The tokens before and after the first answer in the second turn's prompt. The answer goes between
-    # them as it was generated, so that nothing is tokenised while the clock runs.
-    follow_up: tuple[list[int], list[int]] | None = None
-    answer: str | None = None
-
-    @property
-    def longest_prompt(self) -> int:
-        if not self.follow_up:
-            return len(self.opening.prompt)
-        return max(len(self.opening.prompt), sum(map(len, self.follow_up)) + self.opening.max_tokens)
-
-    def first_request(self) -> Request:
-        return self.opening.fresh()
-
-    def second_request(self, first: Request) -> Request | None:
-        if not self.follow_up:
-            return None
-        before, after = self.follow_up
-        answer = first.output if first.stop_tokens.isdisjoint(first.output[-1:]) else first.output[:-1]
-        return replace(self.first_request(), prompt=before + answer + after, seed=first.seed + 1)
-
-
 def prompts_digest(conversations: Sequence[Conversation]) -> str:
-    return digest([(c.opening.prompt, c.opening.max_tokens, c.follow_up) for c in conversations])
+    """Of what is sent, but not when. References and studies hold it."""
+    return digest([list(_described(conversation.turns)) for conversation in conversations])
 
 
-def _sampling(workload: WorkloadConfig) -> Sampling:
-    return Sampling(workload.temperature, workload.top_p)
+def _described(turns: Sequence[Turn]) -> Iterator[Any]:
+    """Format 1 knew a second turn with the first one's cap, and no settings. Only what is more adds to it."""
+    opening = turns[0].request
+    yield from (opening.prompt, opening.max_tokens)
+    yield [part for part in turns[1].parts if isinstance(part, list)] if len(turns) > 1 else None
+    for index, turn in enumerate(turns):
+        request = turn.request
+        if index > 1 or (index and (request.prompt or request.max_tokens != opening.max_tokens)):
+            yield index, request.prompt, turn.parts, request.max_tokens
+        names = (name for name in KNOWN_SETTINGS if name in turn.settings and name != "cache_salt")
+        if settings := {name: turn.settings[name] for name in names}:
+            yield index, settings, request.seed if request.sampling.temperature else None
 
 
 def _file(workload: WorkloadConfig) -> TrafficFile:
@@ -59,8 +49,9 @@ def _file(workload: WorkloadConfig) -> TrafficFile:
 
 
 def chosen_prompts(workload: WorkloadConfig) -> list[Prompt]:
+    """The first request of each conversation."""
     bundled = mt_bench_prompts if workload.name == "mt_bench" else gsm8k_prompts
-    prompts = _file(workload).prompts if workload.path else bundled()
+    prompts = _file(workload).openings(workload.turns) if workload.path else bundled()
     if workload.requests > len(prompts):
         raise BadInput(
             f"workload.requests: {workload.requests} is more than the {len(prompts)} prompts of "
@@ -72,23 +63,20 @@ def chosen_prompts(workload: WorkloadConfig) -> list[Prompt]:
 def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
     """None for a closed loop. A file's gaps, or else gamma-distributed ones as in `vllm bench serve`, are
     scaled so that their mean is exactly 1 / rate."""
-    if workload.replay:
-        gaps = np.diff([prompt.arrival_s or 0 for prompt in chosen_prompts(workload)])
-    elif workload.rate:
-        gaps = np.random.default_rng(seed).gamma(workload.burstiness, size=workload.requests - 1)
-    else:
+    if workload.is_closed_loop:
         return None
-    scale = len(gaps) / gaps.sum() / workload.rate if workload.rate and gaps.any() else 1
-    return [0.0, *(gaps.cumsum() * scale).tolist()]
+    gaps = _gaps(workload, seed)
+    return [0.0, *(gaps.cumsum() * _time_scale(workload, gaps)).tolist()]
 
 
-def _file_notices(workload: WorkloadConfig, seed: int) -> list[Notice]:
-    if not workload.path:
-        return []
-    notices = _file(workload).notices(workload.model_dump(include={"temperature", "top_p", "ignore_eos"}))
-    seconds = (arrival_times(workload, seed) or [0])[-1]
-    long = f"The requests arrive over {seconds / 60:,.0f} minutes. See workload.rate and workload.requests."
-    return [*notices, long] if seconds > _LONG_RUN_S else notices
+def _gaps(workload: WorkloadConfig, seed: int) -> np.ndarray:
+    if workload.replay:
+        return np.diff([prompt.arrival_s or 0 for prompt in chosen_prompts(workload)])
+    return np.random.default_rng(seed).gamma(workload.burstiness, size=workload.requests - 1)
+
+
+def _time_scale(workload: WorkloadConfig, gaps: np.ndarray) -> float:
+    return float(len(gaps) / gaps.sum() / workload.rate) if workload.rate and gaps.any() else 1
 
 
 def build_conversations(workload: WorkloadConfig, model: TextModel, seed: int) -> list[Conversation]:
@@ -98,49 +86,33 @@ def build_conversations(workload: WorkloadConfig, model: TextModel, seed: int) -
 def conversations_and_notices(
     workload: WorkloadConfig, model: TextModel, seed: int
 ) -> tuple[list[Conversation], list[Notice]]:
-    rng = random.Random(seed)
     if workload.name == "synthetic":
-        return [Conversation(request) for request in _synthetic(workload, model, rng)], []
-    prompts, conversations = chosen_prompts(workload), []
-    encoder = PromptEncoder(model, prompts[0].source, workload.chat_template)
-    for prompt in prompts:
-        max_tokens = min(prompt.max_tokens or workload.max_tokens, workload.max_tokens)
-        if isinstance(prompt.content, int):
-            length = min(prompt.content, workload.prompt_tokens)
-            check_fits(prompt.origin, length, max_tokens, model, prompt_key="workload.prompt_tokens")
-            ids = rng.choices(range(model.vocab_size), k=length)
-        else:
-            ids = encoder.token_ids(prompt, max_tokens)
-        runs_to_its_cap = workload.ignore_eos or isinstance(prompt.content, int)
-        stop_tokens = frozenset() if runs_to_its_cap else model.stop_tokens
-        opening = Request(ids, max_tokens, stop_tokens, rng.getrandbits(63), _sampling(workload))
-        conversations.append(Conversation(opening, encoder.follow_up(prompt, max_tokens), prompt.answer))
-        check_fits(prompt.origin, conversations[-1].longest_prompt, max_tokens, model)
-    return conversations, [*_file_notices(workload, seed), *encoder.notices()]
+        conversations = synthetic_conversations(workload, model, seed)
+        return conversations, list(on_the_keys(workload, conversations, None))
+    prompts, file = chosen_prompts(workload), _file(workload) if workload.path else None
+    extras = file.extras(prompts, workload.row_sampling, workload.hash_ids) if file else {}
+    builder = ConversationBuilder(workload, model, seed, prompts[0].source, extras)
+    time_scale = _time_scale(workload, _gaps(workload, seed)) if workload.replay else 0
+    conversations = [builder.conversation(prompt, time_scale) for prompt in prompts]
+    notices = [*on_the_keys(workload, conversations, file), *builder.notices()]
+    if not file:
+        return conversations, notices
+    seconds = (arrival_times(workload, seed) or [0])[-1]
+    long = f"The requests arrive over {seconds / 60:,.0f} minutes. See workload.rate and workload.requests."
+    on_its_length = [long] if seconds > _LONG_RUN_S else []
+    return conversations, [*on_the_file(workload, file), *on_its_length, *notices]
+
+
+def salted(conversations: Sequence[Conversation], salt: str) -> list[Conversation]:
+    """Their first requests, which then share no cached prefix with those of another salt."""
+    return [
+        Conversation((replace(each.turns[0], request=replace(each.opening, cache_salt=salt)),))
+        for each in conversations
+    ]
 
 
 def warm_up_of(conversations: Sequence[Conversation], count: int) -> list[Conversation]:
-    return [
-        Conversation(replace(c.opening, max_tokens=min(c.opening.max_tokens, _WARM_UP_TOKENS)))
-        for c in conversations[:count]
-    ]
-
-
-def _synthetic(workload: WorkloadConfig, model: TextModel, rng: random.Random) -> list[Request]:
-    def length(longest: int) -> int:
-        return rng.randint(max(1, round(longest * (1 - workload.length_spread))), longest)
-
-    check_fits("workload.prompt_tokens", workload.prompt_tokens, workload.max_tokens, model)
-    if workload.requests * workload.prompt_tokens > MAX_RANDOM_TOKENS:
-        raise BadInput(
-            f"workload.requests times workload.prompt_tokens is over {MAX_RANDOM_TOKENS}. Lower either."
-        )
-    return [
-        Request(
-            rng.choices(range(model.vocab_size), k=length(workload.prompt_tokens)),
-            length(workload.max_tokens),
-            seed=rng.getrandbits(63),
-            sampling=_sampling(workload),
-        )
-        for _ in range(workload.requests)
-    ]
+    brief = salted(conversations[:count], "warm-up")
+    for each in brief:
+        each.opening.max_tokens = min(each.opening.max_tokens, _WARM_UP_TOKENS)
+    return brief

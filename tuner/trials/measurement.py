@@ -54,6 +54,8 @@ class RequestRecord:
     conversation: int = 0
     rounds: tuple[Round, ...] = ()
     correct: bool | None = None  # where the workload knows the answer
+    cached_tokens: int | None = None  # of the prompt; None if the backend does not tell
+    is_argmax: bool = True  # each output token was the model's top choice
     # The rest is from a server.
     unnamed_tokens: int = 0  # of output whose ids it does not send
     text: str | None = None
@@ -125,7 +127,7 @@ class Measurement:
     gemm: GemmUse | None
     kv: KVUse | None
     environment: Environment
-    figures: dict[str, float]  # of memory, the handoff and the probes, by metric name
+    figures: dict[str, float]  # of memory, the handoff, the probes and counters, by metric name
     gpus: int
     goodput: GoodputConfig
     notes: tuple[Notice, ...] = ()

@@ -1,5 +1,6 @@
 """`bench engine`'s workloads, on one quantisation of the model."""
 
+import itertools
 import time
 from contextlib import closing
 
@@ -9,7 +10,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.scheduling.pages import pages_for
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.services import EngineBenchService
-from servetune.tuner.traffic.workloads import build_conversations
+from servetune.tuner.traffic.workloads import build_conversations, salted
 from servetune.tuner.trials.timings import EngineSpeed
 from servetune.tuner.trials.trial import Progress, Trial
 from servetune.tuner.worker.clients import Server, run_clients
@@ -61,11 +62,13 @@ def _context(config: Config) -> int:
 def _speeds(server: Server, config: Config, report: Progress) -> tuple[dict[int, float], float]:
     bench, source = config.bench, open_source(config.model)
     short, long = bench.decode_outputs
+    passes = itertools.count()
 
     def seconds(requests: int, prompt: int, output: int, concurrency: int, share_done: float) -> float:
         lengths = {"requests": requests, "prompt_tokens": prompt, "max_tokens": output, "length_spread": 0.0}
-        workload = config.workload.model_copy(update={"name": "synthetic", **lengths})
-        conversations = build_conversations(workload, source, config.seed)
+        workload = config.workload.model_copy(update={"name": "synthetic", "shared_prefix": 0, **lengths})
+        # Each pass sends the same prompts, and must not find them in a prefix cache.
+        conversations = salted(build_conversations(workload, source, config.seed), str(next(passes)))
         records = run_clients(server, conversations, concurrency, lambda _: report(share_done))
         return max(record.finished_s for record in records)
 

@@ -14,8 +14,8 @@ from servetune.runtime.models.base import Model
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.tuner.analysis.accuracy import matches_gsm8k
 from servetune.tuner.config.schema import Config
+from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.traffic.questions import ChoiceQuestion, QuestionFile, read_choice_questions
-from servetune.tuner.traffic.workloads import Conversation
 from servetune.tuner.trials.measurement import RequestRecord
 from servetune.tuner.trials.trial import Progress
 from servetune.tuner.worker.specs import open_source
@@ -86,7 +86,7 @@ class Probes:
             for rows in (slice(first, first + _LOGIT_ROWS) for first in range(0, len(served), _LOGIT_ROWS)):
                 actual = model.head(ours[rows], gemm).float().log_softmax(-1)
                 expected = plain.head(theirs[rows], native).float().log_softmax(-1)
-                chosen = actual.argmax(-1) if config.workload.temperature else served[rows]
+                chosen = served[rows] if record.is_argmax else actual.argmax(-1)
                 # bf16 logits often tie, and either of two tied tokens is the top choice.
                 agreed += int((expected.gather(1, chosen[:, None].long())[:, 0] == expected.amax(-1)).sum())
                 divergence += (expected.exp() * (expected - actual)).sum().item()

@@ -11,7 +11,8 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import TextService
-from servetune.tuner.traffic.workloads import Conversation, conversations_and_notices
+from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.workloads import conversations_and_notices
 from servetune.tuner.trials.trial import Checkpoint
 
 
@@ -33,7 +34,7 @@ class Texts(TextService):
 
     def encode(self, model: ModelConfig, text: str) -> list[int]:
         tokenizer = self.open_model(model).tokenizer
-        assert tokenizer is not None  # only text has a second turn
+        assert tokenizer is not None  # only text has a later turn
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def decode(self, model: ModelConfig, outputs: list[list[int]]) -> list[str] | None:

@@ -2,7 +2,6 @@
 
 import json
 import time
-from pathlib import Path
 
 import pytest
 
@@ -178,13 +177,3 @@ def test_a_huge_prompt_is_refused_after_little_of_it_is_tokenised(row, model, tm
     with pytest.raises(BadInput, match="context limit of 4096"):
         sent(save(tmp_path, "jsonl", [rows.get(row, {"system": huge, "prompt": "Hi"})]), model)
     assert 0 < sum(lengths) < len(huge) / 10
-
-
-def test_two_turns_are_two_requests_and_a_third_is_named(servetune, checkpoints, result):
-    save(Path(), "jsonl", [{"question_id": 1, "turns": ["a", "b", "c"]}, {"question_id": 2, "turns": ["d"]}])
-    settings = ("workload.path=rows.jsonl", "workload.max_tokens=2", "workload.ignore_eos=true", "out=run")
-    assert servetune("measure", f"model.path={checkpoints('llama')}", *settings).code == 0
-    served = [json.loads(line) for line in Path("run/outputs.jsonl").read_text().splitlines()]
-    first, _, second = sorted(served, key=lambda row: (len(row["prompt_token_ids"]), row["prompt_token_ids"]))
-    assert second["prompt_token_ids"][4:6] == first["output_token_ids"]  # after "[a]["
-    assert "turns_unsent" in [warning["code"] for warning in result("run")["warnings"]]

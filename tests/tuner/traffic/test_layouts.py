@@ -65,7 +65,7 @@ LAYOUTS = {
 def test_a_public_layout_is_read_without_a_warning(name, suffix, tmp_path):
     rows, expected = LAYOUTS[name]
     file = save(tmp_path, suffix, rows)
-    assert (requests_in(file), codes(read_traffic(file).notices({}))) == (expected, [])
+    assert (requests_in(file), codes(read_traffic(file).notices)) == (expected, [])
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet"])
@@ -77,7 +77,7 @@ def test_a_unit_that_the_times_do_not_show_is_refused_or_warned_of(tmp_path):
     with pytest.raises(BadInput, match=r"cannot be told.*arrival_s or arrival_ms"):
         read_traffic(save(tmp_path, "jsonl", table(MOONCAKES, (1, 1, 0), (1, 1, 60.5))))
     whole_and_close = read_traffic(save(tmp_path, "csv", table(MOONCAKES, (1, 1, 0), (1, 1, 4))))
-    assert codes(whole_and_close.notices({})) == ["time_unit"]
+    assert codes(whole_and_close.notices) == ["time_unit"]
 
 
 @pytest.mark.parametrize(
@@ -99,27 +99,9 @@ def test_a_prompts_own_lines_and_commas_are_not_taken_for_the_tables(saved, prom
 def test_a_row_of_totals_is_left_out_and_named(last, tmp_path):
     rows = "".join(f"r,{i},{o},{t}\n" for i, o, t in TRACE)
     (file := tmp_path / "t.csv").write_text(f"name,prompt_tokens,output_tokens,arrival_s\n{rows}{last}\n")
-    notices = read_traffic(file).notices({})
+    notices = read_traffic(file).notices
     assert (requests_in(file), codes(notices)) == (TRACE, ["rows_left_out"])
     assert "line 5" in text_of(notices)
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-@pytest.mark.parametrize(
-    "settings",
-    [{"temperature": 0.8, "top_p": 0.9, "seed": 1}, {"stop": ["\n"]}, {"n": 2}, {"extra_body": {"top_k": 5}}],
-)
-def test_a_requests_own_sampling_is_named(settings, suffix, tmp_path):
-    file = read_traffic(save(tmp_path, suffix, [{"prompt": "a", **settings}]))
-    notices = file.notices({"temperature": 0, "top_p": 1})
-    assert codes(notices) == ["row_sampling"]
-    assert all(name in text_of(notices) for name in settings)
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-def test_sampling_that_is_the_runs_own_gives_no_warning(suffix, tmp_path):
-    file = read_traffic(save(tmp_path, suffix, [{"prompt": "a", "temperature": 0.5, "n": 1}]))
-    assert file.notices({"temperature": 0.5}) == []
 
 
 def test_training_names_what_it_does_not_use(tmp_path):
@@ -147,4 +129,4 @@ def test_nan_in_json_is_an_empty_cell(suffix, tmp_path):
         suffix,
         table(names, (nan, "a", nan, 4.0, 4.0, nan, nan), (nan, "b", nan, nan, 3.0, nan, nan)),
     )
-    assert (requests_in(file), read_traffic(file).notices({"temperature": 0})) == (CAPPED, [])
+    assert (requests_in(file), read_traffic(file).notices) == (CAPPED, [])

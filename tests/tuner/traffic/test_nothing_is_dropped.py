@@ -27,6 +27,7 @@ VALID_ROWS = {
     "ShareGPT": {"conversations": [{"from": "human", "value": "Hi"}], "system": "Be brief."},
     "batch": {"body": {"messages": _CHAT[:1], "extra_body": {"top_p": 1}}},
     "trace": {"arrival_s": 1, "prompt_tokens": 3, "output_tokens": 2},
+    "turns": {"turns": [{"text": "Hi"}, {"text": "And?", "delay": 5, "output_length": 2}]},
     "question": {"question": "?", "choices": ["a", "b"], "answer": "A"},
     "ARC's question": {
         "question": "?",
@@ -60,7 +61,7 @@ def all_that_shows(kind, file, model):
     if "question" in kind:
         texts, notices = [], read_choice_questions(file).notices
     elif kind == "trace":
-        texts, notices = [], read_traffic(file).notices({})
+        texts, notices = [], read_traffic(file).notices
     else:
         texts, notices = sent(file, model)
     return " ".join(texts) + text_of(notice for notice in notices if codes([notice])), codes(notices)

@@ -52,7 +52,7 @@ def test_every_writers_types_give_the_same_requests(name, tmp_path):
     WRITERS[name](tmp_path / name)
     file = read_traffic(tmp_path / name)
     found = [(p.content, p.arrival_s - file.prompts[0].arrival_s, p.max_tokens) for p in file.prompts]
-    assert (found, file.notices({})) == (list(zip(PROMPTS, ARRIVALS, CAPS, strict=True)), [])
+    assert (found, file.notices) == (list(zip(PROMPTS, ARRIVALS, CAPS, strict=True)), [])
 
 
 def test_an_index_that_no_longer_fits_its_rows_is_not_used(tmp_path):

@@ -9,7 +9,8 @@ from scipy import stats
 from servetune.runtime.scheduling.request import Request
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.config.sections.limits import GoodputConfig
-from servetune.tuner.traffic.workloads import Conversation, arrival_times
+from servetune.tuner.traffic.conversation import Conversation, Turn
+from servetune.tuner.traffic.workloads import arrival_times
 from servetune.tuner.trials.measurement import RequestRecord
 from servetune.tuner.worker import clients
 
@@ -46,7 +47,7 @@ class OneTokenASecond:
 def serve(monkeypatch):
     def times(count, concurrency, *arguments):
         monkeypatch.setattr(clients, "time", server := OneTokenASecond())
-        conversations = [Conversation(Request([1], 2))] * count
+        conversations = [Conversation((Turn(Request([1], 2)),))] * count
         records = clients.run_clients(server, conversations, concurrency, lambda _: None, *arguments)
         return np.array([(r.sent_s, r.first_token_s, r.finished_s) for r in records]).round(6).tolist()
 
@@ -60,6 +61,19 @@ def test_a_closed_loop_sends_as_soon_as_a_client_is_free(serve):
 def test_requests_are_sent_when_they_arrive_and_any_wait_counts(serve):
     assert serve(3, 3, [0, 0.5, 10]) == [[0, 1, 2], [0.5, 2, 3], [10, 11, 12]]
     assert serve(3, 1, [0, 0.5, 0.6]) == [[0, 1, 2], [0.5, 3, 4], [0.6, 5, 6]]
+
+
+@pytest.mark.parametrize(("arrivals", "third_sent_s"), [(None, 7), ([0, 0], 20)])
+def test_a_turn_waits_for_its_think_time_and_its_arrival_and_keeps_its_client(
+    arrivals, third_sent_s, monkeypatch
+):
+    monkeypatch.setattr(clients, "time", server := OneTokenASecond())
+    request = Request([1], 2)
+    turns = Turn(request), Turn(request, think_s=3), Turn(request, after_opening_s=20)
+    conversations = [Conversation(turns), Conversation(turns[:1])]
+    records = clients.run_clients(server, conversations, 1, lambda _: None, arrivals)
+    assert [r.finished_s for r in records] == pytest.approx([2, 7, third_sent_s + 2, third_sent_s + 4])
+    assert [r.sent_s for r in records[:3]] == pytest.approx([0, 5, third_sent_s])
 
 
 def test_a_run_that_is_given_up_sends_no_more(serve):

@@ -13,7 +13,7 @@ _HELD_S, _BURST_S, _BURST_CHUNKS = 0.05, 0.002, 8
 
 
 def audit(exchanges: Sequence[Exchange], server: str, caches_by_design: bool) -> Iterator[RunWarning]:
-    """`server` names it in a sentence. With `caches_by_design`, cached tokens came from a context role."""
+    """`server` names it in a sentence. With `caches_by_design`, cached tokens are no fault."""
     if failures := Counter(e.record.failure for e in exchanges if e.record.failure):
         yield RunWarning(
             "failed_requests",
@@ -25,12 +25,16 @@ def audit(exchanges: Sequence[Exchange], server: str, caches_by_design: bool) ->
     yield from _on_times(served, server)
     cached = sum(exchange.reply.cached_tokens or 0 for exchange in served)
     if cached and not caches_by_design:
-        yield RunWarning(
-            "prefix_cached",
-            f"{cached} of {sum(len(e.request.prompt) for e in served)} prompt tokens came from the prefix "
-            f"cache of {server}, so TTFT and throughput are too good. Turn that cache off, or name the "
-            "engine with backend=vllm or backend=sglang, whose requests are salted.",
-        )
+        yield cached_though_off(f"{cached} of {sum(len(e.request.prompt) for e in served)}", server)
+
+
+def cached_though_off(how_many: str, server: str) -> RunWarning:
+    return RunWarning(
+        "prefix_cached",
+        f"{how_many} prompt tokens came from the prefix cache of {server}, so TTFT and throughput are too "
+        "good. Turn that cache off, or name the engine with backend=vllm or backend=sglang, whose requests "
+        "are salted. To measure with the cache, set kv.prefix_cache=true.",
+    )
 
 
 def _on_tokens(served: Sequence[Exchange], server: str) -> Iterator[RunWarning]:
@@ -88,10 +92,10 @@ def _on_times(served: Sequence[Exchange], server: str) -> Iterator[RunWarning]:
 
 
 def _is_short(exchange: Exchange) -> bool:
-    """An answer may end at a stop token, if the request has any."""
+    """An answer may end at a stop token or a stop string, if the request has any."""
     request, reply = exchange.request, exchange.reply
     is_known = reply.token_ids or reply.tokens == reply.counted_tokens
-    may_stop = request.stop_tokens and not reply.hit_a_limit
+    may_stop = (request.stop_tokens or exchange.has_stop_strings) and not reply.hit_a_limit
     return bool(is_known and not may_stop and reply.tokens < request.max_tokens)
 
 

@@ -12,12 +12,14 @@ from typing import TypeVar
 
 import servetune
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.tuner.backends.base import Backend, BackendRequest
 from servetune.tuner.backends.builtin import expand_head
+from servetune.tuner.backends.servers.caching import unsalted_note
 from servetune.tuner.backends.servers.client_pool import ClientPool
 from servetune.tuner.backends.servers.clients import Clients
-from servetune.tuner.backends.servers.dialects import DIALECTS
+from servetune.tuner.backends.servers.dialects import DIALECTS, Dialect
 from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault, connected
 from servetune.tuner.backends.servers.flag_check import FlagCheck, flag_names
 from servetune.tuner.backends.servers.launch import check_startable, version_to_start
@@ -34,7 +36,9 @@ from servetune.tuner.processes.calls import Call, call_of
 from servetune.tuner.processes.services import TextService
 from servetune.tuner.processes.visible_gpus import visible_gpus
 from servetune.tuner.processes.worker import TEXT_MODULE, Worker, WorkerFault
-from servetune.tuner.traffic.workloads import Conversation, prompts_digest
+from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.sampling import unapplied
+from servetune.tuner.traffic.workloads import prompts_digest
 from servetune.tuner.trials.failure import Failure, RunFailed
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.trial import Checkpoint, Loaded, Progress, Trial
@@ -117,9 +121,11 @@ class ServerBackend(Backend):
             self.check_flags(config, "backend.args")
         conversations, notes = self._ask(call_of(TextService.conversations, config))
         self._workloads[config.model_dump_json()] = conversations
-        caveats = _on_its_cache(config) if config.backend.url else self._export(config).caveats
+        dialect = DIALECTS[config.backend.name]
+        notes = (*notes, *_on_row_settings(conversations, dialect))
+        caveats = unsalted_note(config, dialect) if config.backend.url else self._export(config).caveats
         head = None if config.backend.url else self._deployment(config).head
-        longest = max(each.longest_prompt + each.opening.max_tokens for each in conversations)
+        longest = max(each.longest for each in conversations)
         if head and head.context_limit and longest > head.context_limit:
             notes = (*notes, head_context_warning(longest, head.context_limit))
         return Loaded(
@@ -133,6 +139,9 @@ class ServerBackend(Backend):
         if (first.workload, first.backend) != (other.workload, other.backend):
             return None
         if other.backend.url:
+            salts = DIALECTS[other.backend.name].takes_cache_salt
+            if salts and first.kv.prefix_cache != other.kv.prefix_cache:
+                return None
             return "the server at backend.url keeps the settings that it was started with"
         if other.arm.name != "aggregated" and not self.capabilities.can_vary("arm.name"):
             return "servetune starts no disaggregated roles"
@@ -200,11 +209,11 @@ class ServerBackend(Backend):
             raise RunFailed(str(fault)) from None
 
 
-def _on_its_cache(config: Config) -> list[str]:
-    dialect = DIALECTS[config.backend.name]
-    if dialect.takes_cache_salt:
-        return []
-    return [
-        f"backend={config.backend.name} sends no cache salt. If the server caches prefixes, prompts that it "
-        f"has seen skip their prefill, and it need not say so. Start it with {dialect.cache_switch}."
-    ]
+def _on_row_settings(conversations: list[Conversation], dialect: Dialect) -> list[Notice]:
+    notices = unapplied(
+        conversations, dialect.row_settings | ({"cache_salt"} if dialect.takes_cache_salt else set())
+    )
+    sent = {name for conversation in conversations for turn in conversation.turns for name in turn.settings}
+    if unsure := ", ".join(sorted(sent & dialect.unsure_settings)):
+        notices.append(f"The requests hold {unsure}, which OpenAI's API lacks, and the server may ignore.")
+    return notices

@@ -15,7 +15,7 @@ from servetune.tuner.backends.servers.clients import Clients, Exchange, Schedule
 from servetune.tuner.backends.servers.endpoint import ServerFault
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.worker import Worker
-from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.trials.trial import Progress
 
 _CLIENTS_PER_PROCESS, _MOST_PROCESSES = 16, 8
@@ -90,7 +90,7 @@ def _process_count(clients: Clients, conversations: Sequence[Conversation]) -> i
     if config.backend.client_processes:
         return min(config.backend.client_processes, at_once)
     sends_ids = "return_token_ids" in clients.endpoint.dialect.extra_fields
-    if not sends_ids and any(conversation.follow_up for conversation in conversations):
-        return 1  # a second turn then needs the tokenizer
+    if not sends_ids and any(turn.parts for each in conversations for turn in each.turns):
+        return 1  # a later turn then needs the tokenizer
     cores = len(os.sched_getaffinity(0)) // 2
     return max(min(math.ceil(at_once / _CLIENTS_PER_PROCESS), cores, _MOST_PROCESSES), 1)

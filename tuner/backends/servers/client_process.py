@@ -14,7 +14,7 @@ from servetune.tuner.backends.servers.dialects import DIALECTS
 from servetune.tuner.backends.servers.endpoint import ServerFault, connected
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.loop import answer_calls
-from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.traffic.conversation import Conversation
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def allow_all_sockets() -> None:
 
 def _no_tokenizer(text: str) -> list[int]:
     if text:
-        raise ServerFault("the server sent no token ids for a second turn. Use backend.client_processes=1")
+        raise ServerFault("the server sent no token ids for a later turn. Use backend.client_processes=1")
     return []
 
 

@@ -13,8 +13,9 @@ from servetune.runtime.scheduling.request import Request
 from servetune.tuner.analysis.accuracy import matches_gsm8k
 from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault
 from servetune.tuner.backends.servers.reply import Reply
+from servetune.tuner.base.identity import digest
 from servetune.tuner.config.schema import Config
-from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.traffic.conversation import Conversation, Turn
 from servetune.tuner.trials.measurement import RequestRecord
 from servetune.tuner.trials.trial import Progress
 
@@ -32,6 +33,7 @@ class Exchange:
     posted_at: float  # by perf_counter
     reply: Reply
     record: RequestRecord
+    has_stop_strings: bool = False
 
     @property
     def was_turned_away(self) -> bool:
@@ -60,6 +62,7 @@ class Schedule:
     give_up_after_s: float = math.inf  # no conversation starts later
     first_number: int = 0
     start: float | None = None  # by perf_counter; by default, at once
+    salt: str | None = None  # that the requests share; with None, each gets its own
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Clients:
 
         async def converse(index: int, sent_s: float) -> None:
             ended[index] = await self._converse(
-                conversations[index], schedule.first_number + index, start, sent_s
+                conversations[index], schedule.first_number + index, schedule, start, sent_s
             )
             outage.check(ended[index][-1])
             free.release()
@@ -111,43 +114,50 @@ class Clients:
         return [exchange for index in sorted(ended) for exchange in ended[index]]
 
     async def _converse(
-        self, conversation: Conversation, number: int, start: float, sent_s: float
+        self, conversation: Conversation, number: int, schedule: Schedule, start: float, sent_s: float
     ) -> list[Exchange]:
-        async def ask(request: Request, sent_s: float) -> Exchange:
-            posted_at = time.perf_counter()
-            reply = await self.endpoint.complete(self._body(request), self.config.backend.timeout_s)
-            return Exchange(request, posted_at, reply, _record(request, reply, number, start, sent_s))
+        exchanges: list[Exchange] = []
+        replies: list[list[int]] = []
+        arrived_s = sent_s if schedule.arrivals else None
+        for index, turn in enumerate(conversation.turns):
+            if index:
+                before = exchanges[-1].record
+                if before.failure:
+                    unsent = replace(before, failure="an earlier turn failed")
+                    exchanges.append(replace(exchanges[-1], record=unsent))
+                    continue
+                output = before.output_token_ids or self.encode(before.text or "")
+                replies.append(conversation.turns[index - 1].reply_in(output))
+                sent_s = turn.due_s(time.perf_counter() - start, arrived_s)
+                await _until(start + sent_s)
+            request = turn.asked(replies)
+            body, posted_at = self._body(request, turn, schedule.salt), time.perf_counter()
+            reply = await self.endpoint.complete(body, self.config.backend.timeout_s)
+            record = _record(request, reply, number, start, sent_s)
+            if conversation.answer is not None and not index:
+                record = replace(record, correct=matches_gsm8k(record.text or "", conversation.answer))
+            exchanges.append(Exchange(request, posted_at, reply, record, "stop" in turn.settings))
+        return exchanges
 
-        request = conversation.first_request()
-        first = await ask(request, sent_s)
-        record = first.record
-        if conversation.answer is not None:
-            record = replace(record, correct=matches_gsm8k(record.text or "", conversation.answer))
-            first = replace(first, record=record)
-        if not conversation.follow_up:
-            return [first]
-        if record.failure:
-            return [first, replace(first, record=replace(record, failure="its first turn failed"))]
-        request.output = record.output_token_ids or self.encode(record.text or "")
-        second = conversation.second_request(request)
-        assert second
-        return [first, await ask(second, time.perf_counter() - start)]
-
-    def _body(self, request: Request) -> dict[str, Any]:
-        workload, dialect = self.config.workload, self.endpoint.dialect
-        return {
+    def _body(self, request: Request, turn: Turn, salt: str | None) -> dict[str, Any]:
+        sampling, dialect = request.sampling, self.endpoint.dialect
+        body = {
             "model": self.model,
             "prompt": request.prompt,
             "max_tokens": request.max_tokens,
-            "temperature": workload.temperature,
-            **({"top_p": workload.top_p, "seed": request.seed % 2**31} if workload.temperature else {}),
+            "temperature": sampling.temperature,
+            **({"top_p": sampling.top_p, "seed": request.seed % 2**31} if sampling.temperature else {}),
             **({} if request.stop_tokens else {"ignore_eos": True}),
+            **{name: value for name, value in turn.settings.items() if name in dialect.row_settings},
             "stream": True,
             "stream_options": {"include_usage": True},
             **dialect.extra_fields,
-            # A running server may cache prefixes, and would find the warm-up's and the last run's prompts.
-            **({"cache_salt": secrets.token_hex(8)} if dialect.takes_cache_salt else {}),
         }
+        if "min_tokens" in body:  # the engines refuse one above the cap
+            body["min_tokens"] = min(turn.settings["min_tokens"], request.max_tokens)
+        if dialect.takes_cache_salt:
+            body["cache_salt"] = digest([salt, request.cache_salt]) if salt else secrets.token_hex(8)
+        return body
 
 
 async def _until(moment: float) -> None:
@@ -170,4 +180,6 @@ def _record(request: Request, reply: Reply, number: int, start: float, sent_s: f
         unread_tokens=max(len(request.prompt) - (reply.prompt_tokens or len(request.prompt)), 0),
         text=reply.text,
         tally=reply.tally,
+        cached_tokens=reply.cached_tokens,
+        is_argmax=request.sampling.is_argmax,
     )

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, zip_longest
 
+from servetune.tuner.backends.servers.caching import fresh_salt
 from servetune.tuner.backends.servers.clients import Clients, Schedule
+from servetune.tuner.backends.servers.dialects import Counters
 from servetune.tuner.backends.servers.endpoint import Endpoint
-from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.trials.measurement import DraftCounts, RequestRecord
 
 _SETTLE_S, _SETTLE_POLLS = 0.05, 40
@@ -16,10 +18,10 @@ _LEAST_COUNTED = 0.8
 _ATTEMPTS = 2
 
 
-async def settled_counters(endpoint: Endpoint) -> DraftCounts | None:
+async def settled_counters(endpoint: Endpoint) -> Counters:
     """An engine may count a step a little after it has sent that step's tokens."""
     latest = await endpoint.counters()
-    for _ in range(_SETTLE_POLLS if latest else 0):
+    for _ in range(_SETTLE_POLLS if any(latest) else 0):
         await asyncio.sleep(_SETTLE_S)
         before, latest = latest, await endpoint.counters()
         if latest == before:
@@ -55,14 +57,13 @@ async def count_in_blocks(
 ) -> dict[int, DraftCounts]:
     """By each block's first conversation. The server drains between blocks, so this pass is not timed."""
     edges = sorted({len(conversations) * index // blocks for index in range(blocks + 1)})
-    tallies, before = {}, await settled_counters(clients.endpoint)
+    tallies, before = {}, (await settled_counters(clients.endpoint)).drafts
+    schedule = Schedule(clients.config.workload.concurrency, salt=fresh_salt(clients.config))
     for first, end in pairwise(edges):
         for _ in range(_ATTEMPTS):
-            exchanges = await clients.run(
-                conversations[first:end], Schedule(clients.config.workload.concurrency, first_number=first)
-            )
+            exchanges = await clients.run(conversations[first:end], replace(schedule, first_number=first))
             records = [exchange.record for exchange in exchanges]
-            after = await settled_counters(clients.endpoint)
+            after = (await settled_counters(clients.endpoint)).drafts
             tally, before = difference(before, after, records), after
             if tally:
                 tallies[first] = tally

@@ -1,15 +1,28 @@
-"""Where the engines' HTTP interfaces part from OpenAI's, and how each counts accepted drafts."""
+"""Where the engines' HTTP interfaces part from OpenAI's, and how each counts drafts and cached tokens."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client.samples import Sample
 
+from servetune.tuner.traffic.sampling import COMMON_SETTINGS
 from servetune.tuner.trials.measurement import DraftCounts
 
 Samples = Mapping[str, list[Sample]]  # by name
+
+
+class CacheCounts(NamedTuple):
+    """Prompt tokens, since the server started."""
+
+    cached: int
+    asked: int
+
+
+class Counters(NamedTuple):
+    drafts: DraftCounts | None = None
+    cache: CacheCounts | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,11 @@ class Dialect:
     metrics_path: str | None = "/metrics"
     extra_fields: Mapping[str, Any] = field(default_factory=dict)
     takes_cache_salt: bool = False
+    cache_reset_path: str | None = None  # for a server that takes no salt
+    cache_counters: tuple[str, str] | None = None  # the names of its cached prompt tokens, and of all
+    counts_handoff_as_cached: bool = False  # the KV that a context role delivered
+    row_settings: frozenset[str] = COMMON_SETTINGS | {"min_tokens", "logit_bias"}  # that its requests take
+    unsure_settings: frozenset[str] = frozenset()  # those of them that the server may not know
     cache_switch: str = "its prefix cache off"  # what to set on a server that takes no salt
     loads_our_plugin: bool = False
     help_arguments: tuple[str, ...] = ("--help",)
@@ -30,6 +48,14 @@ class Dialect:
         None
     )  # from one chunk of a stream
     of_server: Callable[[Samples], DraftCounts | None] = lambda _: None  # since it started
+
+    def counters(self, samples: Samples) -> Counters:
+        """The counter of cached tokens may be missing until the first hit."""
+        names = self.cache_counters
+        cache = (
+            CacheCounts(*(_total(samples, name) for name in names)) if names and names[1] in samples else None
+        )
+        return Counters(self.of_server(samples), cache)
 
 
 def _from_histogram(histogram: list[int], steps: int, accepted: int, drafted: int) -> DraftCounts:
@@ -98,11 +124,19 @@ def _trtllm_server(samples: Samples) -> DraftCounts | None:
 
 
 DIALECTS = {
-    "openai": Dialect("an OpenAI-compatible server", "/v1/models", None, None),
+    "openai": Dialect(
+        "an OpenAI-compatible server",
+        ready_path="/v1/models",
+        version_path=None,
+        metrics_path=None,
+        unsure_settings=frozenset(("top_k", "min_p", "repetition_penalty", "stop_token_ids", "min_tokens")),
+    ),
     "vllm": Dialect(
         "vLLM",
         extra_fields={"return_token_ids": True},
         takes_cache_salt=True,
+        cache_counters=("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total"),
+        counts_handoff_as_cached=True,
         loads_our_plugin=True,
         help_arguments=("--help=all",),
         common_flags=(
@@ -120,6 +154,8 @@ DIALECTS = {
         "servetune",
         extra_fields={"return_token_ids": True},
         takes_cache_salt=True,
+        cache_counters=("servetune:prefix_cache_hits_total", "servetune:prefix_cache_queries_total"),
+        row_settings=COMMON_SETTINGS,
         help_arguments=("serve", "--help"),
         of_request=_vllm_request,
         of_server=partial(_vllm_server, prefix="servetune"),
@@ -129,6 +165,8 @@ DIALECTS = {
         version_path="/server_info",
         extra_fields={"return_token_ids": True, "return_spec_tokens_details": True},
         takes_cache_salt=True,
+        cache_counters=("sglang:cached_tokens_total", "sglang:prompt_tokens_total"),
+        counts_handoff_as_cached=True,
         common_flags=(
             *("model-path", "mem-fraction-static", "max-running-requests"),
             *("chunked-prefill-size", "max-prefill-tokens", "schedule-conservativeness"),
@@ -141,6 +179,8 @@ DIALECTS = {
     "trtllm": Dialect(
         "TensorRT-LLM",
         metrics_path="/prometheus/metrics",
+        cache_reset_path="/reset_prefix_cache",
+        cache_counters=("trtllm_prompt_cached_tokens_total", "trtllm_prompt_tokens_total"),
         cache_switch="`enable_block_reuse: false` in its kv_cache_config",
         help_arguments=("serve", "--help"),
         common_flags=(

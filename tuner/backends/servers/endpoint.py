@@ -13,10 +13,9 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from servetune.tuner.backends.servers.dialects import Dialect
+from servetune.tuner.backends.servers.dialects import Counters, Dialect
 from servetune.tuner.backends.servers.reply import Reply, Unanswered
 from servetune.tuner.base.secrets import masked
-from servetune.tuner.trials.measurement import DraftCounts
 
 KEY_VARIABLE = "SERVETUNE_API_KEY"
 _SHORT_CALL = aiohttp.ClientTimeout(total=30)
@@ -68,11 +67,11 @@ class Endpoint:
         _, body = await self.get(self.dialect.version_path)
         return str(body["version"]) if isinstance(body, dict) and "version" in body else None
 
-    async def counters(self) -> DraftCounts | None:
-        """None if they cannot be read, or count no drafts."""
+    async def counters(self) -> Counters:
+        """Each is None if it cannot be read, or is not counted."""
         path = self.dialect.metrics_path
         if not path:
-            return None
+            return Counters()
         samples = defaultdict(list)
         try:
             # vLLM and SGLang may redirect /metrics to /metrics/.
@@ -81,9 +80,9 @@ class Endpoint:
                 for family in text_string_to_metric_families(await response.text()):
                     for sample in family.samples:
                         samples[sample.name].append(sample)
-            return self.dialect.of_server(samples)
+            return self.dialect.counters(samples)
         except (aiohttp.ClientError, TimeoutError, ValueError, KeyError):
-            return None
+            return Counters()
 
     async def complete(self, body: Mapping[str, Any], timeout_s: float) -> Reply:
         """`timeout_s` bounds the wait for each next token. Comments that keep a stream open do not count."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from servetune.runtime.base.notices import Notice, RunWarning
+from servetune.tuner.backends.servers import caching
 from servetune.tuner.backends.servers.audit import audit
 from servetune.tuner.backends.servers.client_load import client_warnings
 from servetune.tuner.backends.servers.client_pool import ClientPool
@@ -15,10 +16,10 @@ from servetune.tuner.backends.servers.counting import (
     settled_counters,
     with_tallies,
 )
-from servetune.tuner.backends.servers.dialects import Dialect
 from servetune.tuner.backends.servers.endpoint import ServerFault
 from servetune.tuner.config.schema import Config
-from servetune.tuner.traffic.workloads import Conversation, arrival_times, warm_up_of
+from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.workloads import arrival_times
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import DraftCounts, Environment, Measurement, RequestRecord
 from servetune.tuner.trials.trial import Progress
@@ -34,9 +35,12 @@ async def measure_server(
 ) -> Measurement | Failure:
     config, dialect = clients.config, clients.endpoint.dialect
     at_once = config.workload.concurrency
-    await pool.run(clients, _warm_up(conversations, config, dialect), Schedule(at_once), lambda _: None)
+    warm_up = caching.warm_up_for(conversations, config.workload.warm_up, dialect)
+    await pool.run(clients, warm_up, Schedule(at_once, salt=caching.fresh_salt(config)), lambda _: None)
+    notes: list[Notice] = [*await caching.make_cold(clients.endpoint, config)]
     before = await settled_counters(clients.endpoint)
-    schedule = Schedule(at_once, arrival_times(config.workload, config.seed), give_up_after_s)
+    arrivals = arrival_times(config.workload, config.seed)
+    schedule = Schedule(at_once, arrivals, give_up_after_s, salt=caching.fresh_salt(config))
     exchanges, loads = await pool.run(clients, conversations, schedule, progress)
     if unsent := len(conversations) - len({exchange.record.conversation for exchange in exchanges}):
         return Failure(f"{unsent} requests were still unsent after {give_up_after_s:.3g} s", pruned=True)
@@ -44,15 +48,19 @@ async def measure_server(
     if all(record.failure for record in records) and not any(e.was_turned_away for e in exchanges):
         raise ServerFault(f"every request failed: {records[0].failure}")
     server = f"the server at {config.backend.url}" if config.backend.url else dialect.title
-    # vLLM counts the KV that a context role delivered as cached.
-    gets_kv = dialect.takes_cache_salt and config.arm.name == "disaggregated"
-    notes: list[Notice] = [*audit(exchanges, server, caches_by_design=gets_kv)]
+    gets_kv = dialect.counts_handoff_as_cached and config.arm.name == "disaggregated"
+    notes += audit(exchanges, server, caches_by_design=gets_kv or config.kv.prefix_cache)
     notes += client_warnings(loads, median(record.first_token_s - record.sent_s for record in records))
+    records = caching.with_cached_tokens(records, gets_kv)
+    after = await settled_counters(clients.endpoint)
+    needs_counters = not gets_kv and records[0].cached_tokens is None
+    hit_rate = caching.counted_hit_rate(before.cache, after.cache, records) if needs_counters else None
+    notes += caching.cache_warnings(config, records, hit_rate, server)
     if any(record.tally for record in records):
         # A request of one token has no round, and some engines then send no counts.
         records = [r if r.tally or r.failure else replace(r, tally=DraftCounts(0, 0, 0)) for r in records]
     else:
-        records = await _counted(clients, conversations, records, before, notes)
+        records = await _counted(clients, conversations, records, before.drafts, after.drafts, notes)
     has_its_own = config.backend.url or config.backend.sets_speculation
     length = _draft_length_shown(records, config) if has_its_own else config.draft.tokens
     return Measurement(
@@ -62,19 +70,11 @@ async def measure_server(
         None,
         None,
         environment,
-        {},
+        {} if hit_rate is None else {"prefix_hit_rate": hit_rate},
         config.processes,
         config.goodput,
         tuple(notes),
     )
-
-
-def _warm_up(conversations: Sequence[Conversation], config: Config, dialect: Dialect) -> list[Conversation]:
-    """Without a salt, its prompts go backwards, so that a prefix cache learns none of the timed ones."""
-    warm_up = warm_up_of(conversations, config.workload.warm_up)
-    if dialect.takes_cache_salt:
-        return warm_up
-    return [replace(c, opening=replace(c.opening, prompt=c.opening.prompt[::-1])) for c in warm_up]
 
 
 def _draft_length_shown(records: Sequence[RequestRecord], config: Config) -> int:
@@ -91,9 +91,10 @@ async def _counted(
     conversations: Sequence[Conversation],
     records: list[RequestRecord],
     before: DraftCounts | None,
+    after: DraftCounts | None,
     notes: list[Notice],
 ) -> list[RequestRecord]:
-    config, after = clients.config, await settled_counters(clients.endpoint)
+    config = clients.config
     if not any(totals and totals.rounds for totals in (before, after)):
         if config.draft.tokens:
             text = (
