@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,20 +12,21 @@ from servetune.runtime.disaggregated.channel import Channel
 from servetune.runtime.engine.distributed import DistributedEngine
 from servetune.runtime.engine.loop import Engine
 from servetune.runtime.parallel.link import Link
-from servetune.runtime.scheduling.request import Request
+from servetune.runtime.scheduling.load import Load
+from servetune.runtime.scheduling.request import Growth, Request
 
 
 @dataclass(frozen=True)
 class Prefill:
     buffer: int
-    prompt: list[int]
-    seed: int
+    request: Request
 
 
 @dataclass(frozen=True)
 class Prefilled:
     buffer: int
     tokens: list[int]  # the first token, then its drafts
+    growth: Growth
     seconds: float  # to gather and send the KV
 
 
@@ -38,7 +39,7 @@ def serve_context(engine: Engine | DistributedEngine, link: Link, channel: Chann
             asked = link.recv()
             if asked is None:
                 return
-            request = Request(asked.prompt, max_tokens=1, seed=asked.seed)
+            request = replace(asked.request.fresh(), max_tokens=1)
             buffers[request] = asked.buffer
             engine.submit(request)
         for request in engine.step():
@@ -46,7 +47,7 @@ def serve_context(engine: Engine | DistributedEngine, link: Link, channel: Chann
             size = engine.payload_layout.payload_bytes(len(request.prompt))
             tokens = engine.hand_over(request, channel.buffers[index, :size])
             channel.send(index, size)
-            link.send(Prefilled(index, tokens, time.perf_counter() - start))
+            link.send(Prefilled(index, tokens, request.growth_since(0, 0), time.perf_counter() - start))
 
 
 @dataclass
@@ -71,15 +72,30 @@ class GenerationRole:
     def idle(self) -> bool:
         return self._engine.idle and not (self._unsent or self._prefilling or self._scattering)
 
+    @property
+    def load(self) -> Load:
+        """The pages are this role's alone."""
+        prefilling = sum(not request.cancelled for request in self._prefilling.values())
+        return self._engine.load + Load(running=prefilling, waiting=len(self._unsent))
+
     def submit(self, request: Request) -> None:
         self._unsent.append(request)
         self._send()
+
+    def cancel(self, request: Request) -> None:
+        """A prefill that the context role has been asked for runs to its end, and is dropped."""
+        if request in self._unsent:
+            self._unsent.remove(request)
+        elif request not in self._prefilling.values():
+            self._engine.cancel(request)
+        request.cancelled = True
 
     def step(self) -> list[Request]:
         self._send()
         started: list[Request] = []
         while self._prefilling and (self._link.poll() or (self._engine.idle and not started)):
             started.append(self._take(self._link.recv()))
+        started = [request for request in started if not request.cancelled]
         return started or self._engine.step()  # a first token does not wait for a decode step
 
     def _send(self) -> None:
@@ -90,13 +106,13 @@ class GenerationRole:
         while self._unsent and self._free_buffers:
             request, index = self._unsent.popleft(), self._free_buffers.pop()
             self._prefilling[index] = request
-            self._link.send(Prefill(index, request.prompt, request.seed))
+            self._link.send(Prefill(index, request))
 
     def _take(self, prefilled: Prefilled) -> Request:
         request, start = self._prefilling.pop(prefilled.buffer), time.perf_counter()
         size = self._engine.payload_layout.payload_bytes(len(request.prompt))
         self._channel.receive(prefilled.buffer, size)
-        request.output.append(prefilled.tokens[0])
+        request.grow(prefilled.growth)
         if request.finished:
             self._free_buffers.append(prefilled.buffer)
         else:

@@ -15,6 +15,10 @@ from servetune.runtime.engine.spec import EngineSpec, GemmSpec, ModelSpec
 from servetune.runtime.kv.cache import KV_DTYPES, KVCache, KVLayout
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.scheduling.pages import pages_for
+
+# A cache fills its pool in the end, and a host's memory is not ours alone.
+_HOST_POOL_BYTES, _HOST_POOL_TOKENS = 4 << 30, 1 << 20
 
 
 def build_engine(spec: EngineSpec) -> Engine:
@@ -57,7 +61,7 @@ class EngineBuilder:
         geometries = {**self.model.kv_groups, **(drafter.kv_groups if drafter else {})}
         layout = KVLayout(geometries, spec.kv.page_size, KV_DTYPES[spec.kv_dtype], spec.kv.unified, ranks)
         fit = ranks.least(layout.pages_that_fit(spec.kv.memory_fraction, self.model.device))
-        return layout, _pages_within(spec, fit), fit
+        return layout, _pages_within(spec, layout, fit), fit
 
     def build(self, spec: EngineSpec, engine_type: type[Engine] = Engine) -> tuple[Engine, int]:
         """The engine, and how many tokens its pool could hold if it took all the memory that it may.
@@ -74,15 +78,14 @@ class EngineBuilder:
         is_tight = spec.model.device == "cuda" and 2 * pages > fit
         engine = with_pool(spec.pages_per_request if is_tight else pages)
         fit = engine.ranks.least(max(fit - math.ceil(engine.graph_bytes / layout.page_bytes), 0))
-        pages = _pages_within(spec, fit)
+        pages = _pages_within(spec, layout, fit)
         if pages != engine.kv.pools[0].pages:
             del engine
             engine = with_pool(pages)
         return engine, fit * spec.kv.page_size
 
 
-def _pages_within(spec: EngineSpec, fit: int) -> int:
-    """Pages beyond what a full batch of the longest request takes would never be touched."""
+def _pages_within(spec: EngineSpec, layout: KVLayout, fit: int) -> int:
     asked, least, key = spec.kv.pages, spec.pages_per_request, spec.kv.pages_key
     if asked is not None and asked < least:
         raise BadInput(
@@ -95,4 +98,14 @@ def _pages_within(spec: EngineSpec, fit: int) -> int:
             f"kv.memory_fraction leaves room for {fit} KV pages, and {asked or least} are "
             f"needed. Raise it, or {mend}."
         )
-    return asked or min(fit, least * spec.settings.max_batch)
+    return asked or min(fit, _pages_of_use(spec, layout) or fit)
+
+
+def _pages_of_use(spec: EngineSpec, layout: KVLayout) -> int | None:
+    """Any more would never be touched. None if there is no such limit."""
+    least, cached = spec.pages_per_request, spec.kv.cache_tokens if spec.settings.prefix_cache else 0
+    if cached is not None:
+        return least * spec.settings.max_batch + pages_for(cached, layout.page_size)
+    if spec.model.device == "cuda":
+        return None
+    return max(least, min(_HOST_POOL_BYTES // layout.page_bytes, _HOST_POOL_TOKENS // layout.page_size))

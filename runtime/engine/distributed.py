@@ -5,7 +5,7 @@ goes to the rank that has the fewest. KV leaves and enters the role through rank
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -15,7 +15,8 @@ import torch
 from servetune.runtime.engine.loop import Engine
 from servetune.runtime.parallel.layout import Shard
 from servetune.runtime.parallel.link import Link
-from servetune.runtime.scheduling.request import Request, Round
+from servetune.runtime.scheduling.load import Load
+from servetune.runtime.scheduling.request import Growth, Request
 
 
 @dataclass
@@ -23,9 +24,9 @@ class _StepReport:
     """What one step did on one rank. Requests go by number."""
 
     idle: bool = True
-    preemptions: int = 0
+    load: Load = field(default_factory=Load)
     installed: list[int] = field(default_factory=list)
-    grown: list[tuple[int, list[int], list[Round]]] = field(default_factory=list)
+    grown: list[tuple[int, Growth]] = field(default_factory=list)
 
 
 class _RankEngine:
@@ -43,6 +44,11 @@ class _RankEngine:
     def submit(self, number: int, request: Request) -> None:
         self._reported[request] = number, len(request.output), 0
         self._engine.submit(request)
+
+    def cancel(self, number: int) -> None:
+        request = next(request for request, (own, *_) in self._reported.items() if own == number)
+        del self._reported[request]
+        self._engine.cancel(request)
 
     def take_over(self, number: int, request: Request, tokens: list[int], kv: torch.Tensor | None) -> None:
         @contextmanager
@@ -63,18 +69,16 @@ class _RankEngine:
         return tokens
 
     def step(self) -> _StepReport:
-        self._report, before = _StepReport(), self._engine.scheduler.preemptions
+        self._report = _StepReport()
         self._finished.clear()
         for request in self._engine.step():
             number, tokens, rounds = self._reported.pop(request)
-            self._report.grown.append((number, request.output[tokens:], request.rounds[rounds:]))
+            self._report.grown.append((number, request.growth_since(tokens, rounds)))
             if request.finished:
                 self._finished[number] = request
             else:
                 self._reported[request] = number, len(request.output), len(request.rounds)
-        return replace(
-            self._report, idle=self._engine.idle, preemptions=self._engine.scheduler.preemptions - before
-        )
+        return replace(self._report, idle=self._engine.idle, load=self._engine.load)
 
     def empty_payload(self, request: Request) -> torch.Tensor:
         size = self._engine.payload_layout.payload_bytes(len(request.prompt))
@@ -101,8 +105,13 @@ class DistributedEngine:
         self._placed: dict[Request, tuple[int, range]] = {}  # its number, and the ranks that serve it
         self._finished: list[Request] = []
         self._installing: dict[int, AbstractContextManager[object]] = {}
-        self._loads = [0] * self._ranks.layout.replicas
+        self._open_counts = [0] * self._ranks.layout.replicas
+        self._loads = [engine.load] * self._ranks.layout.replicas  # as of the last step
         self.device, self.idle = engine.device, True
+
+    @property
+    def load(self) -> Load:
+        return sum(self._loads, Load())
 
     def keep_finished(self) -> None:
         self._send_to(self._followers, "keep_finished")
@@ -113,6 +122,19 @@ class DistributedEngine:
         self._send_to(ranks, "submit", number, request)
         if 0 in ranks:
             self._own.submit(number, _copy(request))
+
+    def cancel(self, request: Request) -> None:
+        is_open, request.cancelled = not request.finished, True
+        if not is_open:
+            return
+        number, ranks = self._placed.pop(request)
+        del self._open[number]
+        self._open_counts[ranks.start] -= 1
+        self._send_to(ranks, "cancel", number)
+        if 0 in ranks:
+            self._own.cancel(number)
+        with self._installing.pop(number, nullcontext()):
+            pass
 
     def take_over(
         self,
@@ -153,23 +175,24 @@ class DistributedEngine:
         reports: list[_StepReport] = [self._own.step(), *(link.recv() for link in self._followers.values())]
         self.idle, grown = all(report.idle for report in reports), []
         for replica, report in enumerate(reports[: len(self._loads)]):
-            self._engine.counts.preemptions += report.preemptions if replica else 0
+            if replica:
+                self._engine.counts.preemptions += report.load.preemptions - self._loads[replica].preemptions
+            self._loads[replica] = report.load
             for number in report.installed:
                 with self._installing.pop(number):
                     pass
-            for number, tokens, rounds in report.grown:
+            for number, growth in report.grown:
                 request = self._open[number]
                 grown.append(request)
-                request.output += tokens
-                request.rounds += rounds
+                request.grow(growth)
                 if request.finished:
-                    self._loads[replica] -= 1
+                    self._open_counts[replica] -= 1
                     self._finished.append(self._open.pop(number))
         return grown
 
     def _place(self, request: Request) -> tuple[int, range]:
-        replica, number = self._loads.index(min(self._loads)), next(self._numbers)
-        self._loads[replica] += 1
+        replica, number = self._open_counts.index(min(self._open_counts)), next(self._numbers)
+        self._open_counts[replica] += 1
         self._open[number], self.idle = request, False
         self._placed[request] = number, range(replica, replica + self._ranks.layout.split)
         return self._placed[request]
@@ -189,4 +212,6 @@ class DistributedEngine:
 
 
 def _copy(request: Request) -> Request:
-    return replace(request, output=list(request.output), rounds=[])
+    copy = request.fresh()
+    copy.grow(request.growth_since(0, len(request.rounds)))
+    return copy

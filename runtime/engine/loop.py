@@ -1,10 +1,10 @@
 """The serving loop: plan a step, launch it, and collect the one before."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -12,12 +12,15 @@ from servetune.kernels.gemm.precompile import precompile
 from servetune.kernels.gemm.routes import GemmRoutes, tile_on_gpu
 from servetune.runtime.drafts.base import Drafter
 from servetune.runtime.engine.graphs import DecodeGraphs
+from servetune.runtime.engine.logprobs import StepLogprobs
 from servetune.runtime.engine.prefill_graphs import PrefillGraphs
+from servetune.runtime.engine.sampling import Sampler
 from servetune.runtime.engine.spec import EngineSettings
 from servetune.runtime.engine.step import StepProgram, StepResult
 from servetune.runtime.kv.batch import SlotTable, upload
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.models.base import Model
+from servetune.runtime.scheduling.load import Load
 from servetune.runtime.scheduling.request import EAGER, Request
 from servetune.runtime.scheduling.scheduler import Plan, Scheduler, reach
 
@@ -34,15 +37,26 @@ class StepCounts:
 class _Launched:
     """A step on its way, and the copy of its tokens to the host."""
 
-    def __init__(self, plan: Plan, result: StepResult, graph_size: int) -> None:
-        self.plan, self.graph_size = plan, graph_size
+    def __init__(self, plan: Plan, result: StepResult, graph_size: int, logprobs: StepLogprobs) -> None:
+        self._plan, self._graph_size, self._logprobs = plan, graph_size, logprobs
         self._produced = result.produced[: len(plan.rows)].to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if result.produced.is_cuda else None
 
-    def tokens(self) -> list[list[int]]:
+    def commit(self, scheduler: Scheduler) -> list[Request]:
         if self._copied:
             self._copied.synchronize()
-        return [tokens[:count] for count, *tokens in self._produced.tolist()]
+        tokens = [tokens[:count] for count, *tokens in self._produced.tolist()]
+        grown = scheduler.commit(self._plan, tokens, self._graph_size)
+        self._logprobs.commit()
+        return grown
+
+
+class _Handed(NamedTuple):
+    """What another engine handed over, until its request has a slot."""
+
+    tokens: list[int]
+    payload: torch.Tensor
+    installing: AbstractContextManager[object]
 
 
 class Engine:
@@ -63,13 +77,15 @@ class Engine:
         self.payload_layout = kv.layout
         self.counts = StepCounts()
         self._launched: _Launched | None = None
-        self._installers: dict[Request, Callable[[int], None]] = {}
-        drafts, sampled = settings.draft_length, settings.sampling.temperature > 0
-        self.scheduler = Scheduler(kv.pools, settings.max_batch, settings.prefill_chunk, drafts)
+        self._handed: dict[Request, _Handed] = {}
+        drafts = settings.draft_length
+        lookahead = self._cache_lookahead(drafter) if settings.prefix_cache else None
+        self.scheduler = Scheduler(kv.pools, settings.max_batch, settings.prefill_chunk, drafts, lookahead)
         # A prefill graph's unused tokens lie in one row, which may be longer than any request.
         positions = max((reach(settings.context, drafts), *settings.prefill_graphs))
-        self.table = SlotTable(settings.max_batch, positions, kv.pools, sampled, self.device)
-        self._program = StepProgram(model, kv, self.table, settings.sampling, drafter, drafts)
+        self.table = SlotTable(settings.max_batch, positions, kv.pools, self.device)
+        self.sampler = Sampler(self.table, drafts) if settings.samples else None
+        self._program = StepProgram(model, kv, self.table, self.sampler, drafter, drafts)
         if self.device.type == "cuda":
             self._warm_up(model)
         self.graphs = self._capture(self._program)
@@ -80,6 +96,10 @@ class Engine:
         return self.scheduler.idle and self._launched is None
 
     @property
+    def load(self) -> Load:
+        return self.scheduler.load
+
+    @property
     def graph_bytes(self) -> int:
         return self.graphs.replays.added_bytes + self.prefill_graphs.replays.added_bytes
 
@@ -88,7 +108,16 @@ class Engine:
             raise ValueError("a request needs a prompt and at least one output token")
         if request.longest > self.settings.context:
             raise ValueError(f"{request.longest} tokens exceed the context of {self.settings.context}")
+        if not (self.sampler or request.sampling.is_argmax):
+            raise ValueError("this engine was built to take the argmax alone")
         self.scheduler.submit(request, prefilled)
+
+    def cancel(self, request: Request) -> None:
+        """The next step frees its pages, and no step returns it again."""
+        self.scheduler.cancel(request)
+        if handed := self._handed.pop(request, None):
+            with handed.installing:  # which lets go of the payload
+                pass
 
     def keep_finished(self) -> None:
         """Makes a request's pages outlast the step that finishes it, for `hand_over`."""
@@ -108,16 +137,8 @@ class Engine:
         installing: AbstractContextManager[object],
     ) -> None:
         """What another engine handed over. It is read inside `installing`, once the request has a slot."""
-        length = len(request.prompt)
-
-        def install(slot: int) -> None:
-            self.table.tokens[slot, length : length + len(tokens)] = upload(tokens, self.device)
-            self.table.cached[slot].fill_(length)
-            with installing:
-                self.kv.scatter(self.table.page_tables[:, slot, None], length, payload.to(self.device))
-
         self.submit(request, prefilled=True)
-        self._installers[request] = install
+        self._handed[request] = _Handed(tokens, payload, installing)
 
     def step(self) -> list[Request]:
         """Returns the requests that have new tokens."""
@@ -127,39 +148,68 @@ class Engine:
         due = self._launch(plan)
         if self.overlap:
             due, self._launched = self._launched, due
-        return self.scheduler.commit(due.plan, due.tokens(), due.graph_size) if due else []
+        return due.commit(self.scheduler) if due else []
 
     def run_eagerly(self, slots: list[int], query_lengths: list[int], widest: int = 0) -> StepResult:
         starts = list(accumulate(query_lengths, initial=0))
         rows = upload(slots, self.device), upload(starts, self.device)
-        return self._program(*rows, starts[-1], self.gemms.eager, widest)
+        return self._program(*rows, starts[-1], self.gemms.eager, widest, keeps_every_hidden=True)
+
+    def apply(self, plan: Plan) -> None:
+        """Tells the device of the plan's new requests and pages."""
+        self.table.apply(plan)
+        for slot, request, _ in plan.admitted:
+            if self.sampler:
+                self.sampler.admit(slot, request)
+            if handed := self._handed.pop(request, None):
+                self._install(slot, len(request.prompt), handed)
+
+    def _install(self, slot: int, length: int, handed: _Handed) -> None:
+        self.table.tokens[slot, length : length + len(handed.tokens)] = upload(handed.tokens, self.device)
+        with handed.installing:
+            self.kv.scatter(self.table.page_tables[:, slot, None], length, handed.payload.to(self.device))
+
+    def _cache_lookahead(self, drafter: Drafter | None) -> int:
+        """A drafter's KV at a position is made from the token that follows it."""
+        return 1 if drafter and drafter.kv_groups else 0
 
     def _capture(self, program: StepProgram) -> DecodeGraphs:
         return DecodeGraphs(program, self.gemms.in_graphs, self.settings.graph_sizes, self.settings.padding)
 
     def _launch(self, plan: Plan) -> _Launched | None:
-        slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
-        demand = [len(slots), sum(query_lengths), int(not all(row.decoding for row in plan.rows))]
+        demand = [
+            len(plan.rows),
+            sum(row.query_length for row in plan.rows),
+            int(not all(row.decoding for row in plan.rows)),
+            int(any(row.scored_from is not None for row in plan.rows)),
+        ]
         # Attention-DP ranks meet in every MoE layer, so all take the step that the busiest one needs.
-        rows, tokens, prefills = self.ranks.largest(*demand) if self.ranks.layout.replicas > 1 else demand
+        rows, tokens, prefills, scores = (
+            self.ranks.largest(*demand) if self.ranks.layout.replicas > 1 else demand
+        )
         if not rows:
             return None
-        self.table.apply(plan)
-        for slot, request in plan.admitted:
-            if install := self._installers.pop(request, None):
-                install(slot)
+        self.apply(plan)
+        result, graph_size = self._run(plan, rows, tokens, bool(prefills), bool(scores))
+        logprobs = StepLogprobs(plan, result, self._program.model.head, self.gemms.eager)
+        return _Launched(plan, result, graph_size, logprobs)
+
+    def _run(
+        self, plan: Plan, rows: int, tokens: int, prefills: bool, scores: bool
+    ) -> tuple[StepResult, int]:
+        """Also returns the size of the decode graph that ran it. A prompt is scored without a graph."""
+        slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
         if prefills:
             self.counts.prefill += 1
-            if size := self.prefill_graphs.size_for(rows, tokens):
+            if not scores and (size := self.prefill_graphs.size_for(rows, tokens)):
                 self.counts.prefill_replays += 1
-                return _Launched(plan, self.prefill_graphs.replay(slots, query_lengths, size), EAGER)
+                return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
         else:
             self.counts.decode_by_batch[rows] += 1
             if size := self.graphs.size_for(rows):
                 self.counts.replays_by_size[size] += 1
-                return _Launched(plan, self.graphs.replay(slots, size), size)
-        result = self.run_eagerly(slots or [self.table.padding_slot], query_lengths or [1], tokens)
-        return _Launched(plan, result, EAGER)
+                return self.graphs.replay(slots, size), size
+        return self.run_eagerly(slots or [self.table.padding_slot], query_lengths or [1], tokens), EAGER
 
     def _warm_up(self, model: Model) -> None:
         """Compiles every kernel that serving can reach, so that no request waits for the compiler."""

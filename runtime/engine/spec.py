@@ -4,7 +4,7 @@ spec = EngineSpec(ModelSpec("/models/mine"), EngineSettings(context=512))
 engine = build_engine(spec)
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from servetune.kernels.gemm.tiles import GemmBackend, Tiles
@@ -37,6 +37,7 @@ class KVSpec:
     pages: int | None = None  # by default, what a full batch can use, within `memory_fraction`
     memory_fraction: float = 0.9
     unified: bool = False  # the draft's KV lies inside the target's pages
+    cache_tokens: int | None = 0  # room for prefixes in the default pool; None is all that it may take
     pages_key: str = "kv.pages"  # what a message calls `pages`
 
 
@@ -48,21 +49,16 @@ class GemmSpec:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-
-
-@dataclass(frozen=True)
 class EngineSettings:
     context: int  # the longest request, prompt and output together
     max_batch: int = 64
     prefill_chunk: int = 2048
     graph_sizes: tuple[int, ...] = ()
     padding: bool = True
-    sampling: Sampling = field(default_factory=Sampling)
+    samples: bool = True  # or else every request takes the argmax, which spares each step the sampler
     draft_length: int = 0
     prefill_graphs: tuple[int, ...] = ()  # token counts
+    prefix_cache: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import torch
 
 from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.drafts.base import Drafter, Verified
-from servetune.runtime.engine.sampling import sample
-from servetune.runtime.engine.spec import Sampling
+from servetune.runtime.engine.sampling import Sampler
 from servetune.runtime.kv.batch import SlotTable
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.models.base import Model
@@ -17,6 +16,7 @@ from servetune.runtime.models.base import Model
 class StepResult:
     produced: torch.Tensor  # int32 [rows, 2 + draft length]: a count, then that many tokens
     hidden: torch.Tensor  # [rows, 1 + draft length, hidden], what the LM head saw
+    every_hidden: torch.Tensor | None = None  # [tokens, hidden]; a graph does not keep it
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,18 @@ class StepProgram:
     model: Model
     kv: KVCache
     table: SlotTable
-    sampling: Sampling
+    sampler: Sampler | None
     drafter: Drafter | None
     draft_length: int
 
     def __call__(
-        self, slots: torch.Tensor, query_starts: torch.Tensor, token_count: int, gemm: Gemm, widest: int = 0
+        self,
+        slots: torch.Tensor,
+        query_starts: torch.Tensor,
+        token_count: int,
+        gemm: Gemm,
+        widest: int = 0,
+        keeps_every_hidden: bool = False,
     ) -> StepResult:
         """Only shapes may steer this on the host: a graph would freeze any other host value."""
         table = self.table
@@ -60,15 +66,14 @@ class StepProgram:
             following = replace(batch, tokens=table.tokens[slots[batch.row], batch.positions + 1])
             verified = Verified(following, taps, first + accepted, cached)
             guesses = self.drafter.propose(verified, self.kv, self.draft_length, gemm)
-            table.write(slots, positions[:, :-1] + count[:, None], guesses, produces)
-        return StepResult(torch.cat([count[:, None], chosen], dim=1), scored)
+            # Also in rows that produce nothing, since a request that resumes stops one token short.
+            table.tokens[slots[:, None], positions[:, :-1] + count[:, None]] = guesses
+        produced = torch.cat([count[:, None], chosen], dim=1)
+        return StepResult(produced, scored, hidden if keeps_every_hidden else None)
 
     def _choose(
         self, hidden: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, gemm: Gemm
     ) -> torch.Tensor:
         logits = self.model.head(hidden.flatten(0, 1), gemm)
-        if self.table.uniforms is None:
-            tokens = logits.argmax(-1)
-        else:
-            tokens = sample(logits, self.table.uniforms[slots[:, None], positions].flatten(), self.sampling)
+        tokens = self.sampler.choose(logits, slots, positions) if self.sampler else logits.argmax(-1)
         return tokens.int().view(positions.shape)

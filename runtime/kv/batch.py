@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool, pages_for
@@ -33,9 +32,7 @@ class Batch:
 class SlotTable:
     """Tokens, true lengths and pages by slot. Steps advance it on the device, with no word from the host."""
 
-    def __init__(
-        self, slots: int, positions: int, pools: Sequence[Pool], sampled: bool, device: torch.device
-    ) -> None:
+    def __init__(self, slots: int, positions: int, pools: Sequence[Pool], device: torch.device) -> None:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
@@ -46,18 +43,13 @@ class SlotTable:
         self.cached = zeros(slots + 1)  # tokens whose KV is written
         widest = max(pages_for(positions, pool.page_size) for pool in pools)
         self.page_tables = zeros(len(pools), slots + 1, widest) + PADDING_PAGE
-        # One draw per position, so that batching, preemption and drafts cannot change a request's samples.
-        self.uniforms = self.tokens.float() if sampled else None
 
     def apply(self, plan: Plan) -> None:
-        for slot, request in plan.admitted:
+        for slot, request, cached in plan.admitted:
             tokens = request.prompt + request.output
             self.tokens[slot, : len(tokens)] = upload(tokens, self._device)
             self.known[slot].fill_(len(tokens))
-            self.cached[slot].zero_()
-            if self.uniforms is not None:
-                draws = np.random.default_rng(request.seed).random(self.tokens.shape[1], dtype=np.float32)
-                self.uniforms[slot] = upload(draws, self._device, torch.float32)
+            self.cached[slot].fill_(cached)
         if plan.new_pages:
             pools, slots, indices, pages = upload(plan.new_pages, self._device).unbind(1)
             self.page_tables[pools, slots, indices] = pages

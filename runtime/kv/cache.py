@@ -21,6 +21,14 @@ from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool
 KV_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
 
 
+def available_bytes(device: torch.device) -> int:
+    """The GPU memory that is free now, or the host's memory."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
 @dataclass(frozen=True)
 class KVLayout:
     whole: Mapping[str, KVGeometry]  # with the heads of all ranks, and the draft's group last
@@ -66,13 +74,7 @@ class KVLayout:
         return math.ceil(self.payload_bytes(self.page_size) / subpage) * subpage
 
     def pages_that_fit(self, memory_fraction: float, device: torch.device) -> int:
-        """In a fraction of the GPU memory that is free now, or of the host's memory."""
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            available = torch.cuda.mem_get_info(device)[0]
-        else:
-            available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return max(int(available * memory_fraction) // self.page_bytes - 1, 0)
+        return max(int(available_bytes(device) * memory_fraction) // self.page_bytes - 1, 0)
 
 
 @dataclass(frozen=True)

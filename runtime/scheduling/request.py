@@ -44,6 +44,16 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # (token, logprob), from the likeliest
 
 
+class Growth(NamedTuple):
+    """What an engine has added to a request, for its copy in another process."""
+
+    tokens: list[int]
+    rounds: list[Round]
+    logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs]
+    cached_tokens: int
+
+
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
@@ -71,6 +81,28 @@ class Request:
     def finished(self) -> bool:
         is_full = len(self.output) >= self.max_tokens
         return is_full or self.cancelled or not self.stop_tokens.isdisjoint(self.output[-1:])
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return self.scores_prompt and not self.output
+
+    def tokens_between(self, start: int, end: int) -> list[int]:
+        """Of the prompt and the output together."""
+        length = len(self.prompt)
+        return self.prompt[start:end] + self.output[max(start - length, 0) : max(end - length, 0)]
+
+    def growth_since(self, tokens: int, rounds: int) -> Growth:
+        """Since it had that many. The prompt's logprobs go with the first token."""
+        of_prompt = [] if tokens else self.prompt_logprobs
+        new = self.output[tokens:], self.rounds[rounds:], self.logprobs[tokens:]
+        return Growth(*new, of_prompt, self.cached_tokens)
+
+    def grow(self, growth: Growth) -> None:
+        self.output += growth.tokens
+        self.rounds += growth.rounds
+        self.logprobs += growth.logprobs
+        self.prompt_logprobs += growth.prompt_logprobs
+        self.cached_tokens = growth.cached_tokens
 
     def fresh(self) -> "Request":
         """The same request, before any engine has seen it."""

@@ -3,14 +3,17 @@
 A step may be planned while the one before it still runs, so planning counts the tokens that steps
 will produce and never looks at them. How many drafts a step accepts is not known either, so pages are
 reserved for all of them. The device runs steps in order: a slot or a page may be given away as soon
-as its last use has been planned.
+as its last use has been planned, and a page may be shared as soon as its writing has been.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from servetune.runtime.scheduling.pages import PageAllocator, Pool, pages_for
+from servetune.runtime.scheduling.load import Load
+from servetune.runtime.scheduling.pages import Pool, pages_for
+from servetune.runtime.scheduling.prefix_cache import Holding, PrefixCache
 from servetune.runtime.scheduling.request import EAGER, Request, Round
 
 
@@ -21,18 +24,24 @@ def reach(tokens: int, draft_length: int) -> int:
 
 
 @dataclass(eq=False)
+class _Waiting:
+    holding: Holding  # with no pages yet
+    prefilled: bool = False
+    preempted: bool = False
+
+
+@dataclass(eq=False)
 class _Running:
     """A request that holds a slot, with its lengths after every planned step if no draft is accepted."""
 
     request: Request
+    holding: Holding
     slot: int
     known: int
     cached: int
-    decoding: bool
-    pages: list[list[int]]  # by pool
+    prefill_end: int  # it decodes once that many tokens are cached
     unconfirmed: int = 0  # drafts in steps that are not yet committed
     drafted_in: int = EAGER  # the graph size of its last committed step
-    room: int = 0  # tokens that its pages hold
 
 
 @dataclass(frozen=True)
@@ -42,23 +51,38 @@ class Row:
     query_length: int
     decoding: bool
     owner: _Running
+    scored_from: int | None = None  # where its chunk starts, if that needs the prompt's logprobs
+
+
+class Admission(NamedTuple):
+    slot: int
+    request: Request
+    cached: int = 0  # tokens whose KV its pages hold already
 
 
 @dataclass
 class Plan:
     rows: list[Row] = field(default_factory=list)
-    admitted: list[tuple[int, Request]] = field(default_factory=list)  # (slot, request)
+    admitted: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (pool, slot, index, page)
 
 
 class Scheduler:
-    def __init__(self, pools: Sequence[Pool], max_batch: int, prefill_chunk: int, draft_length: int) -> None:
-        self.allocators = [PageAllocator(pool) for pool in pools]
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        max_batch: int,
+        prefill_chunk: int,
+        draft_length: int,
+        cache_lookahead: int | None = None,
+    ) -> None:
+        """`cache_lookahead` turns the prefix cache on, and is explained there."""
+        self.cache = PrefixCache(pools, cache_lookahead)
+        self._pools = pools
         self._prefill_chunk = prefill_chunk
         self._draft_length = draft_length
         self._free_slots = list(reversed(range(max_batch)))
-        self._waiting: deque[Request] = deque()
-        self._prefilled: set[Request] = set()
+        self._waiting: deque[_Waiting] = deque()
         self._running: list[_Running] = []  # oldest first
         self.preemptions = 0
 
@@ -66,14 +90,23 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._waiting or self._running)
 
+    @property
+    def load(self) -> Load:
+        pages, cached = self._pools[0].pages, self.cache.unused_pages
+        used = pages - self.cache.allocators[0].free - cached
+        return Load(len(self._running), len(self._waiting), pages, used, cached, self.preemptions)
+
     def submit(self, request: Request, prefilled: bool = False) -> None:
         """A prefilled request has its first token, and gets its KV from elsewhere when it is admitted."""
         tokens = reach(request.longest, self._draft_length)
-        if any(pages_for(tokens, a.pool.page_size) > a.pool.pages for a in self.allocators):
+        if any(pages_for(tokens, pool.page_size) > pool.pages for pool in self._pools):
             raise ValueError(f"a request of {request.longest} tokens can never fit the KV pool")
-        self._waiting.append(request)
-        if prefilled:
-            self._prefilled.add(request)
+        self._waiting.append(_Waiting(self.cache.holding_for(request), prefilled))
+
+    def cancel(self, request: Request) -> None:
+        """The next plan frees its slot and pages."""
+        request.cancelled = True
+        self._waiting = deque(each for each in self._waiting if each.holding.request is not request)
 
     def slot_of(self, request: Request) -> int:
         """A finished request keeps its slot and pages until the next plan."""
@@ -122,64 +155,76 @@ class Scheduler:
 
     def _add_row(self, running: _Running, budget: int, plan: Plan) -> int:
         """Returns the share of the prefill budget that the row takes. Decoding takes none."""
-        decoding = running.decoding
-        tokens = 1 if decoding else min(running.known - running.cached, budget)
+        request, start = running.request, running.cached
+        decoding = start >= running.prefill_end
+        tokens = 1 if decoding else min(running.prefill_end - start, budget)
         if tokens:
             drafts = self._draft_length if decoding else 0
-            plan.rows.append(Row(running.request, running.slot, tokens + drafts, decoding, running))
+            is_scored = not decoding and request.awaits_prompt_logprobs and start < len(request.prompt) - 1
+            scored_from = start if is_scored else None
+            plan.rows.append(Row(request, running.slot, tokens + drafts, decoding, running, scored_from))
             running.unconfirmed += drafts
             running.cached += tokens
-            running.decoding = running.cached == running.known
-            running.known += running.decoding
+            running.known = max(running.known, running.cached + 1)
+            self.cache.publish(running.holding, running.cached)
         return 0 if decoding else tokens
 
     def _admit(self, plan: Plan) -> _Running | None:
         """Reserves pages for the whole prompt, so that a prefill is never begun only to be preempted."""
-        while self._waiting and self._waiting[0].finished:
+        while self._waiting and self._waiting[0].holding.request.finished:
             self._waiting.popleft()
         if not (self._waiting and self._free_slots):
             return None
-        request = self._waiting[0]
-        known, prefilled = len(request.prompt) + len(request.output), request in self._prefilled
-        cached = known - 1 if prefilled else 0
-        running = _Running(
-            request, self._free_slots[-1], known, cached, prefilled, [[] for _ in self.allocators]
-        )
-        if not self._grow(running, plan):
+        waiting = self._waiting[0]
+        holding, request = waiting.holding, waiting.holding.request
+        known = len(request.prompt) + len(request.output)
+        # A request that resumes stops one token short and drafts there. Its next step is then the round
+        # that it would have had anyway, so preemption changes no accepted count.
+        stops_short = waiting.prefilled or (request.output and self._draft_length)
+        prefill_end = known - 1 if stops_short else known
+        reusable = 0 if waiting.prefilled or request.awaits_prompt_logprobs else prefill_end - 1
+        reused = self.cache.reuse(holding, reusable)
+        cached = prefill_end if waiting.prefilled else reused
+        running = _Running(request, holding, self._free_slots[-1], known, cached, prefill_end)
+        if not self.cache.grow(holding, self._tokens_to_hold(running)):
+            self.cache.release(holding)
             return None
-        self._prefilled.discard(self._waiting.popleft())  # after a preemption it is prefilled here
+        if not (waiting.preempted or waiting.prefilled):
+            request.cached_tokens = reused
+        self._waiting.popleft()
         self._running.append(running)
-        plan.admitted.append((self._free_slots.pop(), request))
+        plan.admitted.append(Admission(self._free_slots.pop(), request, cached))
+        _add_pages(plan, running, [0] * len(self._pools))
         return running
 
     def _grow_or_preempt(self, running: _Running, plan: Plan) -> bool:
         """Frees pages by preempting the newest requests. False if that reached `running` itself."""
-        while not self._grow(running, plan):
+        tokens = self._tokens_to_hold(running)
+        if tokens <= running.holding.room:
+            return True
+        held = [len(owned) for owned in running.holding.pages]
+        while not self.cache.grow(running.holding, tokens):
             newest = self._running[-1]
             self._release(newest)
-            self._waiting.appendleft(newest.request)
+            self._waiting.appendleft(_Waiting(newest.holding, preempted=True))
             self.preemptions += 1
             if newest is running:
                 return False
+        _add_pages(plan, running, held)
         return True
 
-    def _grow(self, running: _Running, plan: Plan) -> bool:
-        # The step verifies one set of drafts, and guesses the next.
-        tokens = running.known + running.unconfirmed + 2 * self._draft_length
-        if tokens <= running.room:
-            return True
-        holdings = list(zip(self.allocators, running.pages, strict=True))
-        if any(allocator.missing(owned, tokens) > allocator.free for allocator, owned in holdings):
-            return False
-        for pool, (allocator, owned) in enumerate(holdings):
-            held = len(owned)
-            allocator.grow(owned, tokens)
-            plan.new_pages += [(pool, running.slot, i, page) for i, page in enumerate(owned[held:], held)]
-        running.room = min(len(owned) * allocator.pool.page_size for allocator, owned in holdings)
-        return True
+    def _tokens_to_hold(self, running: _Running) -> int:
+        """A step verifies one set of drafts, and guesses the next."""
+        return running.known + running.unconfirmed + 2 * self._draft_length
 
     def _release(self, running: _Running) -> None:
         self._running.remove(running)
         self._free_slots.append(running.slot)
-        for allocator, owned in zip(self.allocators, running.pages, strict=True):
-            allocator.release(owned)
+        self.cache.publish(running.holding, running.cached)
+        self.cache.release(running.holding)
+
+
+def _add_pages(plan: Plan, running: _Running, held: Sequence[int]) -> None:
+    """Those after the first `held` of each pool."""
+    for pool, (owned, first) in enumerate(zip(running.holding.pages, held, strict=True)):
+        plan.new_pages += [(pool, running.slot, i, page) for i, page in enumerate(owned[first:], first)]

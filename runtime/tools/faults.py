@@ -31,6 +31,13 @@ class DropsDraftKV(GenerationRole):
         return damaged
 
 
+class ReusesStaleDraftPages(Engine):
+    """The prefix cache reuses a page whose last draft slot was made for another next token."""
+
+    def _cache_lookahead(self, drafter: Drafter | None) -> int:
+        return 0
+
+
 class MisreadsInSmallGraphs(Engine):
     """In graphs of size 1 and 2, a GQA head reads the wrong KV pages. Meant for the generation role."""
 

@@ -9,8 +9,8 @@ from itertools import cycle, islice
 from servetune.kernels.launch.timing import device_ms
 from servetune.runtime.engine.loop import Engine
 from servetune.runtime.scheduling.pages import PageAllocator
-from servetune.runtime.scheduling.request import Request
-from servetune.runtime.scheduling.scheduler import Plan, reach
+from servetune.runtime.scheduling.request import GREEDY, Request, Sampling
+from servetune.runtime.scheduling.scheduler import Admission, Plan, reach
 
 # A replay and a direct launch run the same kernels. A value frozen at capture is off by far more.
 _REPLAY_TOLERANCE = 0.05
@@ -20,7 +20,7 @@ _ROUNDS = 5
 class HeldBatch:
     """Prefilled prompts whose next decode step can be run again and again. It uses up the engine."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[list[int]]) -> None:
+    def __init__(self, engine: Engine, prompts: Sequence[list[int]], sampling: Sampling = GREEDY) -> None:
         table = engine.table
         self._slots: list[int] = []
         allocators = [PageAllocator(pool) for pool in engine.kv.pools]
@@ -34,7 +34,8 @@ class HeldBatch:
             new_pages = [
                 (pool, slot, *entry) for pool, owned in enumerate(pages) for entry in enumerate(owned)
             ]
-            table.apply(Plan(admitted=[(slot, Request(prompt, max_tokens=1))], new_pages=new_pages))
+            request = Request(prompt, max_tokens=2, seed=slot, sampling=sampling)
+            engine.apply(Plan(admitted=[Admission(slot, request)], new_pages=new_pages))
             for start in range(0, len(prompt), engine.settings.prefill_chunk):
                 engine.run_eagerly([slot], [min(engine.settings.prefill_chunk, len(prompt) - start)])
             self._slots.append(slot)
@@ -48,13 +49,16 @@ class HeldBatch:
 
 
 def step_costs(
-    engine: Engine, prompts: Sequence[list[int]], report: Callable[[float], object] = lambda _: None
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    report: Callable[[float], object] = lambda _: None,
+    sampling: Sampling = GREEDY,
 ) -> dict[int, float]:
     """Milliseconds at each of the engine's graph sizes, once its replay has been checked.
 
     A GPU's clock follows its load. So each round takes the sizes in an order of its own.
     """
-    held, sizes = HeldBatch(engine, prompts), engine.settings.graph_sizes
+    held, sizes = HeldBatch(engine, prompts, sampling), engine.settings.graph_sizes
     on_gpu = engine.table.tokens.is_cuda
     for size in sizes if on_gpu else ():
         _check_replay(engine, held, size)

@@ -14,7 +14,15 @@ DESIGNS = {
     "H100": {"skinny", "widen", "diagonal", "ring", "stream"},
     "B200": {"skinny", "widen", "diagonal", "scaled"},
 }
-LAYER_OPS = {"widen", "round_trip", "rope_and_store", "add_rms_norm", "silu_and_mul"}
+LAYER_OPS = {
+    "widen",
+    "round_trip",
+    "rope_and_store",
+    "add_rms_norm",
+    "silu_and_mul",
+    "penalize",
+    "choose_tokens",
+}
 MOE_OPS = {"route", "group", "combine", "widen_nvfp4"}
 WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_kernel", "grouped_gemm"}
 

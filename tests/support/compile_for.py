@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from servetune.kernels.attention import paged as attention
 from servetune.kernels.attention import sparse
 from servetune.kernels.formats import matrix, mxfp8, nvfp4
-from servetune.kernels.fused import activation, norm, rope, routing
+from servetune.kernels.fused import activation, norm, penalties, rope, routing, sampling
 from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
 from servetune.kernels.gemm.hopper import gemm as hopper_gemm
@@ -52,7 +52,8 @@ def compile_instead_of_launching():
     triton.runtime.driver.set_active(NoDevice())
     triton.JITFunction.run = compile_only
     hopper_gemm.describe_gpu = lambda _: GPU
-    for module in (activation, attention, gemm, grouped, mxfp8, norm, nvfp4, rope, routing, sparse):
+    fused = activation, norm, penalties, rope, routing, sampling
+    for module in (*fused, attention, gemm, grouped, mxfp8, nvfp4, sparse):
         module.chaining = lambda _: {"CHAINED": GPU.capability >= 90}
 
 
@@ -94,6 +95,13 @@ def launch_layer_ops():
     activation.silu_and_mul_triton(bf16(2, 3072), to_mxfp8=True)
 
 
+def launch_sampling():
+    index = torch.zeros(2, 8, dtype=torch.int32)
+    choice, penalty = torch.zeros(2, 8).chunk(2, dim=1)
+    scores = penalties.penalize_triton(bf16(2, 151936), penalty, penalties.History(index, *index[:, :2]))
+    sampling.choose_tokens_triton(scores, choice, torch.zeros(2))
+
+
 def launch_moe_ops():
     routes = routing.route_triton(torch.zeros(2, 128), routing.Router(4, torch.zeros(128), True, 2.0, 0, 128))
     groups = routing.group_triton(routes.experts, 128)
@@ -115,5 +123,6 @@ if __name__ == "__main__":
     compile_instead_of_launching()
     launch_gemms()
     launch_layer_ops()
+    launch_sampling()
     if THOROUGH or GPU.capability == 90:
         launch_moe_ops()

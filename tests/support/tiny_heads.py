@@ -1,6 +1,7 @@
 """EAGLE3 heads for the tiny llama, and the computation written out plainly as a reference."""
 
 import json
+import random
 
 import torch
 from safetensors.torch import load_file
@@ -94,3 +95,15 @@ def plain_accepted(config, tensors, reference_model, prompt, continuation, count
         accepted.append(next((i for i, draft in enumerate(drafts) if draft != tokens[known + i]), length))
         known += 1 + accepted[-1]
     return accepted
+
+
+def branching_prompts(engine, count):
+    """They follow three answers that the heads have half memorised, and end or stray at every offset."""
+    rng = random.Random(0)
+    answered = serve(engine, sorted(PROMPTS, key=len)[:3], 14)
+    prompts = []
+    for _ in range(count):
+        stem = rng.choice(answered)
+        kept = stem.prompt + stem.output[: rng.randint(0, 14)]
+        prompts.append([*kept, rng.randrange(256)] if rng.random() < 0.3 else kept)
+    return prompts

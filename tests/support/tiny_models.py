@@ -198,12 +198,18 @@ def make_engine(
     return engine_type(model, kv, gemms, EngineSettings(**defaults | settings), drafter)
 
 
-def generate(engine, prompts, max_tokens, stop_tokens=frozenset()):
-    return [request.output for request in serve(engine, prompts, max_tokens, stop_tokens)]
+def generate(engine, prompts, max_tokens, stop_tokens=frozenset(), **fields):
+    return [request.output for request in serve(engine, prompts, max_tokens, stop_tokens, **fields)]
 
 
-def serve(engine, prompts, max_tokens, stop_tokens=frozenset()):
-    requests = [Request(prompt, max_tokens, stop_tokens, seed) for seed, prompt in enumerate(prompts)]
+def serve(engine, prompts, max_tokens, stop_tokens=frozenset(), **fields):
+    return run_to_the_end(
+        engine,
+        [Request(prompt, max_tokens, stop_tokens, seed, **fields) for seed, prompt in enumerate(prompts)],
+    )
+
+
+def run_to_the_end(engine, requests):
     for request in requests:
         engine.submit(request)
     while not engine.idle:

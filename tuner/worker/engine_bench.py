@@ -31,7 +31,7 @@ class EngineBench(EngineBenchService):
     def run(self, trial: Trial) -> EngineSpeed:
         config, bench = trial.config, trial.config.bench
         on_gpu, role = config.device == "cuda", config.placements[0]
-        spec = engine_spec(config, _context(config), trial.tiles)
+        spec = engine_spec(config, _context(config), trial.tiles, samples=config.workload.temperature > 0)
         started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
         with closing(RankGroup(config, role, self._report)) as ranks:
             weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None

@@ -1,5 +1,6 @@
 """Both ends of the disaggregated arm's plumbing. The worker is the generation role, and starts the other."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.disaggregated.channel import (
     CONTEXT_RANK,
     GENERATION_RANK,
@@ -17,6 +19,7 @@ from servetune.runtime.disaggregated.channel import (
 from servetune.runtime.disaggregated.roles import serve_context
 from servetune.runtime.engine.loop import Engine
 from servetune.runtime.engine.spec import EngineSpec
+from servetune.runtime.kv.cache import available_bytes
 from servetune.runtime.parallel.link import Link
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.calls import call_of
@@ -41,6 +44,13 @@ class ContextRole:
         self._ranks.on_all(call_of(Rank.open, spec, kind))
         engine, longest_prompt = self._ranks.own.engine, spec.settings.context - 1
         shape = (spec.settings.max_batch, engine.kv.layout.of_all_ranks.payload_bytes(longest_prompt))
+        if (needed := math.prod(shape)) > available_bytes(engine.device):
+            self._ranks.on_all(call_of(Rank.close))
+            raise BadInput(
+                f"context.max_batch: handing over {shape[0]} prompts of {longest_prompt} tokens takes "
+                f"{needed / 1e9:.1f} GB, which is more than is free. Lower it, or shorten the requests "
+                "(serve.context, for a server)."
+            )
         self._buffers = torch.empty(shape, dtype=torch.uint8, device=engine.device)
         return IpcChannel(self._buffers).handle() if self._buffers.is_cuda else shape
 
@@ -63,6 +73,11 @@ class ContextProcess:
         self._worker = Worker(config.kernel_cache, name="context role")
         if config.arm.name == "disaggregated":
             self._worker.start()  # it imports while this process loads its weights
+
+    def check_alive(self) -> None:
+        """A role that has nothing to prefill speaks only to say why it ends."""
+        if self._worker.running and self._worker.poll():
+            self._worker.recv()
 
     @contextmanager
     def serving(self, spec: EngineSpec, kind: type[Engine]) -> Iterator[tuple[Link, Channel]]:

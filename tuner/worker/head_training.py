@@ -11,7 +11,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
 from servetune.runtime.drafts.eagle3 import Eagle3
 from servetune.runtime.engine.builder import EngineBuilder
-from servetune.runtime.scheduling.request import Request
+from servetune.runtime.scheduling.request import Request, Sampling
 from servetune.runtime.training.distillation import Distillation, TrainingSettings
 from servetune.tuner.config.graph_lists import default_sizes
 from servetune.tuner.config.schema import Config
@@ -127,9 +127,8 @@ class _HeadTraining:
     def _serve(self, requests: list[Request], temperature: float, done: int) -> None:
         """`done` counts the answers before these."""
         wave = min(_WAVE[self._config.device], len(requests))
-        changes = {"draft.name": "none", "workload.temperature": temperature, "workload.top_p": 1.0}
-        config = self._config.changed(changes)
-        spec = engine_spec(config, max(request.longest for request in requests))
+        config = self._config.changed({"draft.name": "none"})
+        spec = engine_spec(config, max(request.longest for request in requests), samples=temperature > 0)
         sizes = tuple(
             size for size in default_sizes(wave) if size == wave or size % 64 == 0 or size in (8, 32)
         )
@@ -137,6 +136,7 @@ class _HeadTraining:
         engine, _ = self._builder.build(replace(spec, settings=settings))
         for start in range(0, len(requests), wave):
             for request in requests[start : start + wave]:
+                request.sampling = Sampling(temperature)
                 engine.submit(request)
             while not engine.idle:
                 engine.step()

@@ -13,6 +13,7 @@ from servetune.runtime.engine.loop import Engine
 from servetune.runtime.engine.spec import EngineSpec, GemmSpec
 from servetune.runtime.parallel.link import Link
 from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.scheduling.request import Sampling
 from servetune.runtime.tools.step_costs import step_costs
 from servetune.tuner.config.schema import Config, RolePlacement
 from servetune.tuner.config.sections.limits import ProbesConfig
@@ -66,8 +67,8 @@ class Rank:
         self.engine, capacity = self.builder.build(spec, kind)
         return capacity
 
-    def step_costs(self, prompts: Sequence[list[int]]) -> dict[int, float]:
-        return step_costs(self.engine, prompts, self._report)
+    def step_costs(self, prompts: Sequence[list[int]], sampling: Sampling) -> dict[int, float]:
+        return step_costs(self.engine, prompts, self._report, sampling)
 
     def close(self) -> None:
         del self.engine

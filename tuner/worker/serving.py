@@ -2,8 +2,7 @@
 
 import resource
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,13 +13,13 @@ from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
 from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
-from servetune.runtime.engine.spec import EngineSpec
 from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
 from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import ModelConfig
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import ServingService
+from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.traffic.workloads import (
     arrival_times,
     conversations_and_notices,
@@ -31,19 +30,19 @@ from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import GemmUse, KVUse, Measurement, Steps
 from servetune.tuner.trials.timings import SizeCost
 from servetune.tuner.trials.trial import Loaded, Progress, Trial
-from servetune.tuner.worker.clients import Server, run_clients
+from servetune.tuner.worker.clients import run_clients, unapplied_settings
 from servetune.tuner.worker.device import environment_of
-from servetune.tuner.worker.fit import Outline, check_fit
-from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.probes import Probes
 from servetune.tuner.worker.rank import Rank
 from servetune.tuner.worker.rank_group import RankGroup
+from servetune.tuner.worker.roles import Roles
 from servetune.tuner.worker.specs import (
+    Demand,
     draft_spec,
     engine_spec,
     engine_type,
-    generation_role_type,
     open_source,
+    role_specs,
 )
 
 
@@ -80,36 +79,27 @@ class Serving:
         `loaded` holds these weights already, under this layout.
         """
         self._config, self._source, self._report = config, open_source(config.model), report
-        self._context_process = ContextProcess(config)
         self._conversations, self._workload_notices = conversations_and_notices(
             config.workload, self._source, config.seed
         )
-        self._longest_prompt = max(c.longest_prompt for c in self._conversations)
-        self._context = max(c.longest_prompt + c.opening.max_tokens for c in self._conversations)
+        self._demand = _demand_of(self._conversations)
         self._probes = Probes(config, report)
-        decoding, prefilling = self._specs(Trial(config))
-        roles = list(zip(config.placements, (decoding, prefilling), strict=False))
-        if loaded:
-            Outline(config).of(config.placements[0])  # its head may differ
-        check_fit(config, roles[1:] if loaded else roles)
-        self.ranks = loaded or RankGroup(config, config.placements[0], report)
-        self.ranks.on_all(call_of(Rank.check_pool, decoding))
-        if config.arm.name == "disaggregated":
-            with self._context_process.serving(prefilling, engine_type(config)):
-                pass
+        self._roles = Roles(config, role_specs(config, self._demand), report, loaded)
+        self.ranks = self._roles.ranks
 
     def describe(self) -> Loaded:
         config, source, model = self._config, self._source, self.ranks.own.builder.model
         builder = self.ranks.own.builder
         notes = [
             *self._workload_notices,
+            *unapplied_settings(self._conversations, source.tokenizer is not None),
             *self._probes.notices,
             *source.warnings(),
             *builder.source.warnings(),
         ]
         drafter = builder.drafter(draft_spec(config.draft))
-        if drafter and self._context > drafter.context_limit:
-            notes.append(head_context_warning(self._context, drafter.context_limit))
+        if drafter and self._demand.context > drafter.context_limit:
+            notes.append(head_context_warning(self._demand.context, drafter.context_limit))
         if any(role.layout.ep > 1 for role in config.placements) and not source.has_experts:
             notes.append(RunWarning("no_effect", "The model has no experts, so ep has no effect."))
         return Loaded(
@@ -124,14 +114,21 @@ class Serving:
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
         config, workload = trial.config, trial.config.workload
         arrivals = arrival_times(workload, config.seed)
-        with self._server(trial) as (server, engine, capacity):
+        specs = role_specs(config, self._demand, trial.tiles)
+        with self._roles.serving(config, specs) as (server, engine, capacity):
             brief = warm_up_of(self._conversations, workload.warm_up)
             run_clients(server, brief, workload.concurrency, lambda _: self._report(0))
             engine.counts = counts = StepCounts()
             if isinstance(server, GenerationRole):
                 server.transfers = Transfers()
             records = run_clients(
-                server, self._conversations, workload.concurrency, self._report, arrivals, give_up_after_s
+                server,
+                self._conversations,
+                workload.concurrency,
+                self._report,
+                arrivals,
+                give_up_after_s,
+                decode=self._source.decode,
             )
             figures = _footprint(engine)
             if isinstance(server, GenerationRole):
@@ -146,7 +143,7 @@ class Serving:
         )
         gemm_use = self._gemm_use(engine.gemms, trial)
         if config.probes.logit_requests or config.probes.multiple_choice:
-            probed, gemm = records[: config.probes.logit_requests], self._specs(trial)[0].gemm
+            probed, gemm = records[: config.probes.logit_requests], specs.decoding.gemm
             figures |= self.ranks.on_all(call_of(Rank.probe, config, gemm, probed))
         return Measurement(
             trial.config.draft.tokens,
@@ -163,28 +160,12 @@ class Serving:
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
         rows = max(trial.config.graphs.batch_sizes)
         prompts = [conversation.opening.prompt for conversation in self._conversations[:rows]]
-        spec = engine_spec(trial.config.changed({"engine.prefill_graphs": []}), self._context, trial.tiles)
-        with self.ranks.opened(spec, engine_type(trial.config)) as (engine, _):
-            return _size_costs(self.ranks.on_all(call_of(Rank.step_costs, prompts)), engine.graphs.replays)
-
-    def _specs(self, trial: Trial) -> tuple[EngineSpec, EngineSpec]:
-        """Of the engine that decodes, and of the context role's, whose requests end at their first token."""
-        return (
-            engine_spec(trial.config, self._context, trial.tiles),
-            engine_spec(trial.config, self._longest_prompt + 1, trial.tiles, context_role=True),
-        )
-
-    @contextmanager
-    def _server(self, trial: Trial) -> Iterator[tuple[Server, Engine, int]]:
-        config, (decoding, prefilling) = trial.config, self._specs(trial)
-        # The context role allocates first: on a shared GPU, this role's pool takes what is left.
-        context = self._context_process.serving(prefilling, engine_type(config))
-        with (
-            context if config.arm.name == "disaggregated" else nullcontext() as handoff,
-            self.ranks.opened(decoding, engine_type(config)) as (engine, capacity),
-            self.ranks.serving(config.processes) as server,
-        ):
-            yield generation_role_type(config)(server, *handoff) if handoff else server, engine, capacity
+        config = trial.config.changed({"engine.prefill_graphs": []})
+        sampling = self._conversations[0].opening.sampling
+        spec = engine_spec(config, self._demand.context, trial.tiles, self._demand.samples)
+        with self.ranks.opened(spec, engine_type(config)) as (engine, _):
+            step_ms = self.ranks.on_all(call_of(Rank.step_costs, prompts, sampling))
+            return _size_costs(step_ms, engine.graphs.replays)
 
     def _gemm_use(self, gemms: GemmRoutes, trial: Trial) -> GemmUse:
         if not self.ranks.own.builder.model.gemms():
@@ -197,6 +178,16 @@ class Serving:
         tuned = launched & {shape for shape, _ in trial.tiles}
         shapes = tuple(sorted(tuned)), tuple(sorted(launched - tuned))
         return GemmUse(name(gemms.in_graphs), name(gemms.eager), gemms.fallback, *shapes)
+
+
+def _demand_of(conversations: Sequence[Conversation]) -> Demand:
+    turns = [(turn.longest_prompt(c.turns), turn.request) for c in conversations for turn in c.turns]
+    return Demand(
+        max(c.longest for c in conversations),
+        max(c.longest_prompt for c in conversations),
+        samples=not all(request.sampling.is_argmax for _, request in turns),
+        tokens=sum(prompt + request.max_tokens for prompt, request in turns),
+    )
 
 
 def _size_costs(step_ms: dict[int, float], replays: Replays) -> dict[int, SizeCost]:

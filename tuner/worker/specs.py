@@ -1,19 +1,21 @@
 """From the tuner's config to the runtime's own values."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import cast
+from typing import NamedTuple, cast
 
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.kernels.shapes.gemm import Quantization
 from servetune.runtime.disaggregated.roles import GenerationRole
 from servetune.runtime.drafts.table import DraftSpec
 from servetune.runtime.engine.loop import Engine
-from servetune.runtime.engine.spec import EngineSettings, EngineSpec, GemmSpec, KVSpec, ModelSpec, Sampling
+from servetune.runtime.engine.spec import EngineSettings, EngineSpec, GemmSpec, KVSpec, ModelSpec
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.tools import faults
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
+
+_CONTEXT_ROLES_SHARE = 1 / 3  # of a GPU that also holds the staging buffers and the other role
 
 _opened_source = cache(ModelSource)
 
@@ -43,17 +45,32 @@ def draft_spec(draft: DraftConfig) -> DraftSpec | None:
     )
 
 
-def engine_spec(config: Config, context: int, tiles: Tiles = (), context_role: bool = False) -> EngineSpec:
-    """Of the engine that decodes, or else of the context role's. `context` is its longest request."""
+@dataclass(frozen=True)
+class Demand:
+    """What the engines will be asked for."""
+
+    context: int  # the longest request, prompt and output together
+    longest_prompt: int
+    samples: bool  # some request does more than take the argmax
+    tokens: int | None = None  # of all requests together, if there is an end to them
+
+
+class RoleSpecs(NamedTuple):
+    decoding: EngineSpec
+    prefilling: EngineSpec  # of the context role, whose requests end at their first token
+
+
+def engine_spec(config: Config, context: int, tiles: Tiles = (), samples: bool = False) -> EngineSpec:
+    """Of the engine that decodes, with no prefix cache. `context` is its longest request."""
     settings = EngineSettings(
         context,
         config.engine.max_batch,
         config.engine.prefill_chunk,
         config.graphs.batch_sizes,
         config.graphs.padding,
-        Sampling(config.workload.temperature, config.workload.top_p),
+        samples,
         config.draft.tokens,
-        config.engine.prefill_graphs if context_role or config.arm.name == "aggregated" else (),
+        config.engine.prefill_graphs if config.arm.name == "aggregated" else (),
     )
     kv = KVSpec(
         config.kv.dtype,
@@ -62,15 +79,37 @@ def engine_spec(config: Config, context: int, tiles: Tiles = (), context_role: b
         config.kv.memory_fraction,
         config.draft.kv == "unified",
     )
-    if context_role:
-        own = config.context
-        settings = replace(settings, max_batch=own.max_batch, prefill_chunk=own.prefill_chunk, graph_sizes=())
-        kv = replace(kv, page_size=own.page_size, pages=own.kv_pages, pages_key="context.kv_pages")
     gemm = GemmSpec(config.gemm.backend, config.gemm.activations, tiles)
     return EngineSpec(model_spec(config), settings, draft_spec(config.draft), kv, gemm)
 
 
+def role_specs(config: Config, demand: Demand, tiles: Tiles = ()) -> RoleSpecs:
+    """The prefix cache belongs to the role that prefills."""
+    plain, own = engine_spec(config, demand.context, tiles, demand.samples), config.context
+    caching = replace(
+        plain,
+        settings=replace(plain.settings, prefix_cache=config.kv.prefix_cache),
+        kv=replace(plain.kv, cache_tokens=demand.tokens),
+    )
+    settings = replace(
+        caching.settings,
+        context=demand.longest_prompt + 1,
+        max_batch=own.max_batch,
+        prefill_chunk=own.prefill_chunk,
+        graph_sizes=(),
+        prefill_graphs=config.engine.prefill_graphs,
+    )
+    kv = replace(caching.kv, page_size=own.page_size, pages=own.kv_pages, pages_key="context.kv_pages")
+    could_fill_memory = own.kv_pages is None and (config.kv.prefix_cache or demand.tokens is None)
+    if could_fill_memory and config.device == "cuda" and own.gpu < config.parallel.tp:
+        kv = replace(kv, memory_fraction=kv.memory_fraction * _CONTEXT_ROLES_SHARE)
+    decoding = caching if config.arm.name == "aggregated" else plain
+    return RoleSpecs(decoding, replace(plain, settings=settings, kv=kv))
+
+
 def engine_type(config: Config) -> type[Engine]:
+    if config.fault == "stale_draft_page":
+        return faults.ReusesStaleDraftPages
     is_faulty = (config.fault, config.arm.name) == ("small_graph_draft_kv", "disaggregated")
     return faults.MisreadsInSmallGraphs if is_faulty else Engine
 

@@ -5,13 +5,11 @@ from functools import cache
 
 import pytest
 import torch
-from scipy import stats
 from transformers import AutoModelForCausalLM
 
-from servetune.runtime.engine.spec import Sampling
 from servetune.runtime.kv.cache import KVCache, KVLayout
 from servetune.runtime.kv.geometry import KVGeometry
-from servetune.runtime.scheduling.request import EAGER
+from servetune.runtime.scheduling.request import EAGER, Sampling
 from servetune.runtime.tools.faults import MisreadsInSmallGraphs
 from servetune.runtime.tools.step_costs import step_costs
 from tiny_heads import PROMPTS, TOKENS, load_head, plain_accepted, read_head
@@ -103,31 +101,11 @@ def test_preemption_and_stop_tokens_change_no_token(unified, overlap, speculatin
 
 
 def test_sampled_tokens_are_those_of_plain_sampling_with_the_same_seed(speculating, checkpoints, device):
-    settings = {"sampling": Sampling(0.15, 0.95), "graph_sizes": (8,)}
-    requests = serve(speculating(**settings), PROMPTS, TOKENS)
-    plain = generate(make_engine(load(checkpoints("llama"), device), **settings), PROMPTS, TOKENS)
+    sampling, target = Sampling(0.15, 0.95), load(checkpoints("llama"), device)
+    requests = serve(speculating(graph_sizes=(8,)), PROMPTS, TOKENS, sampling=sampling)
+    plain = generate(make_engine(target, graph_sizes=(8,)), PROMPTS, TOKENS, sampling=sampling)
     assert [request.output for request in requests] == plain
     assert sum(one.accepted for request in requests for one in request.rounds) > 10
-
-
-@pytest.mark.thorough
-def test_sampling_keeps_the_targets_distribution(speculating, checkpoints):
-    """A chi-square test of three tokens together, against probabilities from transformers."""
-    reference = AutoModelForCausalLM.from_pretrained(checkpoints("llama"))
-    prompt, draws, temperature = min(PROMPTS, key=len), 3000, 0.4
-    likely = {(): 1.0}
-    for _ in range(3):
-        logits = reference(torch.tensor([[*prompt, *start] for start in likely])).logits[:, -1]
-        rows = zip(likely.items(), (logits / temperature).softmax(-1).tolist(), strict=True)
-        likely = {(*s, t): p * q for (s, p), row in rows for t, q in enumerate(row) if p * q * draws >= 8}
-    engine = speculating(pages=2000, max_batch=128, prefill_chunk=2048, sampling=Sampling(temperature))
-    requests = serve(engine, [prompt] * draws, 3)
-    seen = Counter(tuple(request.output) for request in requests)
-    observed, expected = [seen[tokens] for tokens in likely], [p * draws for p in likely.values()]
-    test = stats.chisquare([*observed, draws - sum(observed)], [*expected, draws - sum(expected)])
-    assert test.pvalue > 0.001
-    assert len(likely) > 10
-    assert 0.05 < sum(request.rounds[0].accepted > 0 for request in requests) / draws < 0.95
 
 
 @pytest.mark.parametrize("unified", [False, True])

@@ -8,12 +8,12 @@ from servetune.kernels.gemm.rules import default_tile
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.timing import capture
 from servetune.kernels.shapes.gemm import Shape
-from servetune.runtime.engine.spec import Sampling
 from servetune.runtime.linear.layers import Linear
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.scheduling.request import Sampling
 from servetune.runtime.tools.step_costs import HeldBatch, step_costs
 from servetune.tuner.config.graph_lists import default_sizes
 from some_gpus import GPUS
@@ -111,9 +111,10 @@ def test_nccl_collectives_are_captured(tmp_path, device):
 @pytest.mark.parametrize("pages", [200, 30], ids=["roomy", "preempting"])
 def test_prefill_graphs_change_no_token(pages, temperature, checkpoints, device):
     model, prompts = load(checkpoints("qwen3"), device), random_prompts(12)
-    settings = {"pages": pages, "prefill_chunk": 24, "sampling": Sampling(temperature)}
+    settings, sampling = {"pages": pages, "prefill_chunk": 24}, Sampling(temperature)
     engine = make_engine(model, prefill_graphs=(8, 24), **settings)
-    assert generate(engine, prompts, 20) == generate(make_engine(model, **settings), prompts, 20)
+    expected = generate(make_engine(model, **settings), prompts, 20, sampling=sampling)
+    assert generate(engine, prompts, 20, sampling=sampling) == expected
     assert 0 < engine.counts.prefill_replays < engine.counts.prefill  # decoding rows push some past 24
     assert (engine.counts.preemptions > 0) == (pages == 30)
 

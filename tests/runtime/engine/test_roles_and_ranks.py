@@ -1,0 +1,130 @@
+"""Both arms and both layouts serve a request's every field as one engine does. They run as threads here."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import Pipe
+
+import pytest
+import torch
+
+from servetune.runtime.disaggregated.channel import GlooChannel
+from servetune.runtime.disaggregated.roles import GenerationRole, serve_context
+from servetune.runtime.engine.distributed import DistributedEngine, follow
+from servetune.runtime.models.source import ModelSource
+from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.parallel.ranks import Ranks
+from servetune.runtime.scheduling.request import GREEDY, Request, Sampling
+from tiny_heads import branching_prompts, load_head
+from tiny_models import make_engine, run_to_the_end
+
+pytestmark = pytest.mark.thorough
+
+CPU = torch.device("cpu")
+LAYOUTS = {"one": Layout(), "tp": Layout(2, 1), "dp": Layout(2, 2, attention_dp=True)}
+
+
+def mixed_requests(prompts):
+    rng = random.Random(0)
+    settings = [GREEDY, Sampling(0.15, 0.95), Sampling(0.2, top_k=4, frequency_penalty=0.5)]
+    return [
+        Request(
+            prompt,
+            rng.choice([1, 14, 14, 14]),
+            seed=n,
+            sampling=settings[n % 3],
+            top_logprobs=2 if n % 2 else None,
+            scores_prompt=n % 5 == 1,
+        )
+        for n, prompt in enumerate(prompts)
+    ]
+
+
+@pytest.fixture
+def serving(checkpoints, heads, tmp_path_factory):
+    folder = checkpoints("llama")
+    source = ModelSource(str(folder))
+
+    @contextmanager
+    def role(layout, **settings):
+        store, (ours, theirs) = str(tmp_path_factory.mktemp("ranks") / "store"), Pipe()
+
+        def engine(rank):
+            ranks = Ranks.connect(layout, rank, store, CPU) if layout.tp > 1 else Ranks()
+            model = source.load(source.placement(torch.float32, CPU, "none", ranks))
+            made = make_engine(model, drafter=load_head(heads / "gqa", folder, model), **settings)
+            made.overlap = True
+            return made
+
+        if layout.tp == 1:
+            yield engine(0)
+            return
+        with ThreadPoolExecutor(1) as other, ours:
+            followed = other.submit(lambda: follow(engine(1), theirs))
+            yield DistributedEngine(engine(0), [ours])
+            ours.send(None)
+            followed.result()
+
+    @contextmanager
+    def open_arm(arm, layout, **settings):
+        tight = {"pages": 16, "graph_sizes": (2, 4), "max_batch": 4, "prefill_chunk": 16}
+        if arm == "aggregated":
+            with role(layout, **tight | settings) as engine:
+                yield engine
+            return
+        store, (ours, theirs) = str(tmp_path_factory.mktemp("roles") / "store"), Pipe()
+        with (
+            role(Layout(), pages=24, page_size=2, prefill_chunk=16, **settings) as context,
+            role(layout, **tight) as generation,
+            ThreadPoolExecutor(1) as other,
+            ours,
+        ):
+            size = context.payload_layout.payload_bytes(40)
+
+            def channel(rank):
+                return GlooChannel(torch.empty(3, size, dtype=torch.uint8), store, rank)
+
+            prefilled = other.submit(lambda: serve_context(context, theirs, channel(0)))
+            yield GenerationRole(generation, ours, channel(1))
+            ours.send(None)
+            prefilled.result()
+
+    return open_arm
+
+
+def assert_served_alike(request, expected):
+    assert request.output == expected.output
+    assert [one.accepted for one in request.rounds] == [one.accepted for one in expected.rounds]
+    found, wanted = ([*r.prompt_logprobs, *r.logprobs] for r in (request, expected))
+    assert [one.actual for one in found] == pytest.approx([one.actual for one in wanted], abs=1e-4)
+    assert [dict(one.top).keys() for one in found] == [dict(one.top).keys() for one in wanted]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arm", ["aggregated", "disaggregated"])
+def test_sampling_logprobs_the_cache_and_cancelling_work_everywhere(arm, layout, serving):
+    with serving("aggregated", Layout(), pages=200) as plain:
+        prompts = branching_prompts(plain, 12)
+        expected = run_to_the_end(plain, mixed_requests(prompts))
+    assert sum(one.accepted for request in expected for one in request.rounds) > 20
+    with serving(arm, LAYOUTS[layout], prefix_cache=True, unified=layout == "tp") as engine:
+        served = run_to_the_end(engine, mixed_requests(prompts))
+        assert sum(request.cached_tokens for request in served) > 50
+        assert engine.load.preemptions
+        for request, reference in zip(served, expected, strict=True):
+            assert_served_alike(request, reference)
+
+        for seed in range(2):
+            rng, requests = random.Random(seed), mixed_requests(prompts)
+            for request in requests:
+                engine.submit(request)
+            while not engine.idle:
+                if rng.random() < 0.3:
+                    engine.cancel(rng.choice(requests))
+                assert not any(request.cancelled for request in engine.step())
+            assert any(len(request.output) < request.max_tokens for request in requests)
+            for request, reference in zip(requests, expected, strict=True):
+                if not request.cancelled:
+                    assert_served_alike(request, reference)
+            assert (engine.load.used_pages, engine.load.running, engine.load.waiting) == (0, 0, 0)
+        assert arm == "aggregated" or len(engine._free_buffers) == 3

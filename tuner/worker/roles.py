@@ -1,0 +1,54 @@
+"""A config's roles, with the weights of all their ranks loaded. They serve as one engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from servetune.runtime.disaggregated.roles import GenerationRole
+from servetune.runtime.engine.distributed import DistributedEngine
+from servetune.runtime.engine.loop import Engine
+from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.calls import call_of
+from servetune.tuner.trials.trial import Progress
+from servetune.tuner.worker.fit import Outline, check_fit
+from servetune.tuner.worker.handoff import ContextProcess
+from servetune.tuner.worker.rank import Rank
+from servetune.tuner.worker.rank_group import RankGroup
+from servetune.tuner.worker.specs import RoleSpecs, engine_type, generation_role_type
+
+AnyEngine = Engine | DistributedEngine | GenerationRole
+
+
+class Roles:
+    def __init__(
+        self, config: Config, specs: RoleSpecs, report: Progress, loaded: RankGroup | None = None
+    ) -> None:
+        """Raises BadInput for whatever would keep these from running, before loading if it can.
+
+        `loaded` holds these weights already, under this layout.
+        """
+        self._context_process = ContextProcess(config)
+        roles = list(zip(config.placements, specs, strict=False))
+        if loaded:
+            Outline(config).of(config.placements[0])  # its head may differ
+        check_fit(config, roles[1:] if loaded else roles)
+        self.ranks = loaded or RankGroup(config, config.placements[0], report)
+        self.ranks.on_all(call_of(Rank.check_pool, specs.decoding))
+        if config.arm.name == "disaggregated":
+            with self._context_process.serving(specs.prefilling, engine_type(config)):
+                pass
+
+    def check_alive(self) -> None:
+        """Raises WorkerFault if the context role has died. Call it only while `serving` is idle."""
+        self._context_process.check_alive()
+
+    @contextmanager
+    def serving(self, config: Config, specs: RoleSpecs) -> Iterator[tuple[AnyEngine, Engine, int]]:
+        """What takes requests, the first decoding rank's engine, and the tokens that its pool could hold."""
+        # The context role allocates first: on a shared GPU, this role's pool takes what is left.
+        context = self._context_process.serving(specs.prefilling, engine_type(config))
+        with (
+            context if config.arm.name == "disaggregated" else nullcontext() as handoff,
+            self.ranks.opened(specs.decoding, engine_type(config)) as (engine, capacity),
+            self.ranks.serving(config.processes) as server,
+        ):
+            yield generation_role_type(config)(server, *handoff) if handoff else server, engine, capacity
