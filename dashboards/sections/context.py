@@ -75,6 +75,7 @@ def _serving(result: Result, config: Config) -> list[str]:
     backend = config.backend
     own = [f"{name}={as_shown(value)}" for name, value in (backend.args | backend.env).items()]
     own += [backend.flags] if backend.flags else []
+    own += ["prefix cache"] if config.kv.prefix_cache else []
     if backend.base == "stock":
         return ["the engine's stock settings", *own]
     draft, drafting = config.draft, [] if backend.sets_speculation else ["no draft"]

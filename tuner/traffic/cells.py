@@ -11,6 +11,8 @@ from servetune.runtime.chat.values import decoded, items
 from servetune.tuner.traffic.settings import MAX_THINK_S
 
 MAX_LENGTH = 1 << 24
+_SHARED_LENGTHS = 1 << 16
+_LENGTHS = tuple(range(_SHARED_LENGTHS))  # an object for each cell would take 32 bytes
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _EPOCH = datetime(1970, 1, 1)
 
@@ -21,10 +23,10 @@ def bad_cell(origin: str, column: str, cell: Any, error: ValueError) -> BadInput
 
 def length(cell: Any) -> int:
     # A trace has millions, and nearly all are plain.
-    if type(cell) is int and 0 <= cell <= MAX_LENGTH:
-        return cell
     if type(cell) is str and len(cell) < 8 and cell.isdecimal():
-        return int(cell)
+        cell = int(cell)
+    if type(cell) is int and 0 <= cell <= MAX_LENGTH:
+        return _LENGTHS[cell] if cell < _SHARED_LENGTHS else cell
     if type(cell) is str and not cell.isdecimal() and _GROUPED.fullmatch(cell.strip()):
         raise ValueError("may hold a thousands separator or a decimal mark. Write plain digits")
     try:

@@ -15,7 +15,7 @@ from servetune.tuner.traffic.layouts import Meaning
 from servetune.tuner.traffic.prompt import Extras, Prompt
 from servetune.tuner.traffic.row_parser import RowParser
 from servetune.tuner.traffic.rows import read_rows, source_of
-from servetune.tuner.traffic.sessions import by_arrival, joined_by_session, split_off_untimed_turns
+from servetune.tuner.traffic.sessions import by_arrival, joined_by_session
 from servetune.tuner.traffic.settings import Turns
 from servetune.tuner.traffic.time_unit import settle_time_unit
 from servetune.tuner.traffic.totals import ends_in_totals
@@ -96,19 +96,8 @@ def _read(path: Path, key: str, with_times: bool, _version: object) -> TrafficFi
     if ends_in_totals(prompts):
         parser.rows_of_totals.append(prompts.pop().number)
     layouts = [columns for columns in parser.columns_by_names.values() if columns.contents]
-    untimed_turns: list[tuple[Prompt, int]] = []
-    if any(columns.session is not None for columns in layouts):
-        prompts, untimed_turns = split_off_untimed_turns(prompts)
-    timed = prompts[0].arrival_s is not None
-    if odd := next((p for p in prompts if (p.arrival_s is not None) != timed), None):
-        raise BadInput(
-            f"{odd.origin} has {'no' if timed else 'an'} arrival time, unlike the first request. "
-            "Give every request one, or use workload.replay=false."
-        )
-    column_notes = unused.notices()
-    if timed:
-        column_notes += settle_time_unit(path, prompts, layouts)
-        prompts = by_arrival(prompts, untimed_turns)
+    column_notes = [*unused.notices(), *settle_time_unit(path, prompts, layouts)]
+    prompts = by_arrival(prompts)
     reasons = {
         "for 0 tokens in or out, or for having no user's turn": parser.empty_rows,
         "for summing up other rows": parser.rows_of_totals,

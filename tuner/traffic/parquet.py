@@ -7,6 +7,8 @@ import pyarrow as pa
 from pyarrow import compute
 from pyarrow.parquet import ParquetFile
 
+_BATCH_ROWS = 8192
+
 
 class ParquetTable:
     def __init__(self, file: ParquetFile) -> None:
@@ -22,7 +24,7 @@ class ParquetTable:
     def rows(self, is_read: Callable[[str], bool]) -> Iterator[tuple[Any, ...]]:
         """Of a column that is not read, a cell may tell only whether it is set."""
         ranges = list(map(iter, self._ranges.values()))
-        for batch in self._file.iter_batches():
+        for batch in self._file.iter_batches(_BATCH_ROWS):
             columns = map(_cells, batch.columns, map(is_read, self.names))
             yield from zip(*columns, *ranges, strict=False)
 

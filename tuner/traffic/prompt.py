@@ -15,14 +15,6 @@ class Completion:
 Content = str | list[int] | Chat | Completion | int  # a number is a length, to be filled with random tokens
 
 
-class Place(NamedTuple):
-    """Of a request in a conversation."""
-
-    session: str | None = None
-    think_s: float | None = None  # after the reply before it
-    is_whole: bool = False  # it holds the conversation so far, and not only what is new
-
-
 class Extras(NamedTuple):
     """Cells that would fill the memory if every row kept them, and are read only for rows that are sent."""
 
@@ -37,9 +29,11 @@ class Prompt(NamedTuple):  # not a dataclass: a trace has a million, and these a
     number: int
     max_tokens: int | None = None
     arrival_s: float | None = None
-    later: tuple["Prompt", ...] = ()  # the turns that follow it
-    place: Place | None = None
     row: int | None = None  # its index in the file, if it may have extras
+    session: str | None = None
+    think_s: float | None = None  # after the reply before it
+    is_whole: bool = False  # it holds its conversation so far, and not only what is new
+    later: tuple["Prompt", ...] = ()  # the turns that follow it
     answer: str | None = None
 
     @property
@@ -50,15 +44,3 @@ class Prompt(NamedTuple):  # not a dataclass: a trace has a million, and these a
     @property
     def turns(self) -> tuple["Prompt", ...]:
         return (self, *self.later)
-
-    @property
-    def session(self) -> str | None:
-        return self.place.session if self.place else None
-
-    @property
-    def think_s(self) -> float | None:
-        return self.place.think_s if self.place else None
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(self.place and self.place.is_whole)

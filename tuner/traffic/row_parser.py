@@ -10,7 +10,7 @@ from servetune.runtime.chat.values import is_empty
 from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.chats import UserTurn
 from servetune.tuner.traffic.columns import FORMS, Columns, locate_columns
-from servetune.tuner.traffic.prompt import Completion, Content, Extras, Place, Prompt
+from servetune.tuner.traffic.prompt import Completion, Content, Extras, Prompt
 from servetune.tuner.traffic.row_content import RowContent
 from servetune.tuner.traffic.rows import Names, Row
 from servetune.tuner.traffic.totals import says_total
@@ -55,10 +55,11 @@ class RowParser:
                 f"{self._source} {number} holds no prompt, or an empty one. "
                 f"It has {held or 'nothing'}. {FORMS}"
             )
-        meaning, content_cell = columns.meanings[column], cell
+        meaning = columns.meanings[column]
+        is_a_chat = meaning == "chat" or (meaning == "prompt" and type(cell) is list)
         is_plain = len(columns.contents) == 1 and not columns.beside_chat
         content: Content | None
-        turns = output = arrival_s = think_s = place = None
+        turns = output = arrival_s = think_s = session = None
         try:
             if is_plain and meaning == "length":
                 content = cells.length(cell)
@@ -88,13 +89,12 @@ class RowParser:
         if not content or output == 0:
             self.empty_rows.append(number)
             return None
-        if columns.session is not None or think_s is not None:
-            is_a_chat = meaning == "chat" or (meaning == "prompt" and type(content_cell) is list)
-            place = _place(columns, row, content, is_a_chat, think_s)
-        has_extras = columns.sampling or columns.hashes is not None
-        prompt = Prompt(
-            content, self._source, number, output, arrival_s, (), place, index if has_extras else None
-        )
+        is_whole = False
+        if columns.session is not None and not is_empty(cell := row[columns.session]):
+            session = sys.intern(str(cell).strip().removesuffix(".0"))  # pandas writes 7 so
+            is_whole = columns.holds_whole_requests or is_a_chat or type(content) in (list, Completion)
+        at = index if columns.sampling or columns.hashes is not None else None
+        prompt = Prompt(content, self._source, number, output, arrival_s, at, session, think_s, is_whole)
         return _with_turns(prompt, turns) if turns else prompt
 
     def _located(self, number: int, names: Names, row: Sequence[Any]) -> tuple[Columns, Sequence[Any]]:
@@ -125,25 +125,14 @@ def _spliced(
     )
 
 
-def _place(
-    columns: Columns, row: Sequence[Any], content: Content, is_a_chat: bool, think_s: float | None
-) -> Place:
-    cell = None if columns.session is None else row[columns.session]
-    session = (
-        None if is_empty(cell) else sys.intern(str(cell).strip().removesuffix(".0"))
-    )  # as pandas writes 7
-    is_whole = columns.holds_whole_requests or is_a_chat or isinstance(content, list | Completion)
-    return Place(session, think_s, is_whole)
-
-
 def _with_turns(row: Prompt, turns: list[UserTurn]) -> Prompt:
     """What a turn does not say for itself, it takes from its row."""
-    place = row.place or Place()
     first, *later = (
         row._replace(
             content=turn.text,
             max_tokens=turn.max_tokens or row.max_tokens,
-            place=Place(place.session, place.think_s if turn.think_s is None else turn.think_s),
+            think_s=row.think_s if turn.think_s is None else turn.think_s,
+            is_whole=False,
         )
         for turn in turns
     )

@@ -1,7 +1,5 @@
 """The rows of a JSON Lines, JSON, CSV or Parquet file, each with its place in the file."""
 
-import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +12,11 @@ from pydantic_core import from_json
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base import files as user_files
 from servetune.tuner.traffic import delimited
+from servetune.tuner.traffic.json_array import NotJson, array_items
 from servetune.tuner.traffic.unused import TITLE, Unused, listed, quoted
 
 MAX_ROWS = 2_000_000
-_SPACE = re.compile(r"[ \t\r\n]*")
+_BLOCK = 1 << 22
 
 Names = tuple[str, ...]
 Row = tuple[int, Names, Sequence[Any]]  # its number, its columns' names and its cells
@@ -57,7 +56,7 @@ def _check_count(path: Path, rows: int) -> None:
 def check_lines(path: Path) -> None:
     """Counting takes a hundredth of the time that parsing does. One line is the header's."""
     with path.open("rb") as file:
-        _check_count(path, sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 22), b"")) - 1)
+        _check_count(path, sum(block.count(b"\n") for block in iter(partial(file.read, _BLOCK), b"")) - 1)
 
 
 def _json_rows(path: Path, forms: str) -> Iterator[Row]:
@@ -81,29 +80,13 @@ def _json_lines(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
 
 
 def _json_array(path: Path, forms: str) -> Iterator[tuple[int, Any]]:
-    """Item by item, for their lines, and so that not all are in memory at once."""
-    text, decode = path.read_text(encoding="utf-8-sig"), json.JSONDecoder().raw_decode
-
-    def after_space(position: int) -> int:
-        match = _SPACE.match(text, position)
-        return match.end() if match else position
-
-    start, counted, number, items = after_space(text.index("[") + 1), 0, 1, 0
-    try:
-        while not text.startswith("]", start):
-            number, counted, items = number + text.count("\n", counted, start), start, items + 1
-            _check_count(path, items)
-            value, end = decode(text, start)
-            yield number, value
-            end = after_space(end)
-            if not text.startswith((",", "]"), end):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
-            start = after_space(end + 1) if text[end] == "," else end
-        end = after_space(start + 1)
-        if end < len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
-    except (ValueError, RecursionError) as error:
-        raise _not_json(path, getattr(error, "lineno", number), error, forms) from None
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for count, item in enumerate(array_items(file), 1):
+                _check_count(path, count)
+                yield item
+        except NotJson as flaw:
+            raise _not_json(path, flaw.line, flaw.error, forms) from None
 
 
 def _not_json(path: Path, number: int, error: Exception, forms: str) -> BadInput:
@@ -156,7 +139,7 @@ def _parquet(path: Path, row_format: RowFormat) -> Iterator[Row]:
     from servetune.tuner.traffic.parquet import ParquetTable
 
     try:
-        with ParquetFile(path) as file:
+        with ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False) as file:
             _check_count(path, file.metadata.num_rows)
             table, limit = ParquetTable(file), user_files.MAX_FILE_BYTES
             if table.unpacked_bytes > limit:

@@ -1,35 +1,33 @@
-"""Rows that share a session, which are the turns of one conversation."""
+"""The order of a file's rows, and the conversations that those of one session make."""
 
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.traffic.prompt import Prompt
 
 
-def split_off_untimed_turns(prompts: list[Prompt]) -> tuple[list[Prompt], list[tuple[Prompt, int]]]:
-    """A timed session's later rows need no time. Each comes with the place of the timed row before it."""
-    others: list[Prompt] = []
-    untimed, latest = [], dict[str, int]()
+def by_arrival(prompts: list[Prompt]) -> list[Prompt]:
+    """Rows with no times stay in their order."""
+    times = np.fromiter(_times(prompts), float, len(prompts))
+    is_in_order = bool((times[:-1] <= times[1:]).all())
+    return prompts if is_in_order else [prompts[index] for index in times.argsort(kind="stable")]
+
+
+def _times(prompts: Sequence[Prompt]) -> Iterator[float]:
+    """A session's later row needs none, and then follows the row before it."""
+    is_timed, latest = prompts[0].arrival_s is not None, dict[str | None, float]()
     for prompt in prompts:
-        session = prompt.session
-        if prompt.arrival_s is None and session in latest:
-            untimed.append((prompt, latest[session]))
-            continue
-        if session is not None and prompt.arrival_s is not None:
-            latest[session] = len(others)
-        others.append(prompt)
-    return others, untimed
-
-
-def by_arrival(timed: list[Prompt], untimed: Sequence[tuple[Prompt, int]]) -> list[Prompt]:
-    """A row without a time follows the row before it in its session."""
-    if untimed:
-        following: dict[int, list[Prompt]] = {}
-        for prompt, place in untimed:
-            following.setdefault(place, []).append(prompt._replace(arrival_s=timed[place].arrival_s))
-        timed = [row for place, prompt in enumerate(timed) for row in (prompt, *following.get(place, ()))]
-    timed.sort(key=attrgetter("arrival_s"))
-    return timed
+        time_s = latest.get(prompt.session) if prompt.arrival_s is None else prompt.arrival_s
+        if (time_s is not None) != is_timed:
+            raise BadInput(
+                f"{prompt.origin} has {'no' if is_timed else 'an'} arrival time, unlike the first request. "
+                "Give every request one, or use workload.replay=false."
+            )
+        if prompt.session is not None and time_s is not None:
+            latest[prompt.session] = time_s
+        yield time_s or 0
 
 
 def joined_by_session(prompts: Sequence[Prompt]) -> list[Prompt]:

@@ -21,10 +21,12 @@ def settle_time_unit(path: Path, prompts: list[Prompt], layouts: list[Columns]) 
     guessed = [columns for columns in layouts if columns.clock and columns.clock.is_guessed]
     if not guessed:
         return []
-    stamps = 1e3 * np.fromiter((prompt.arrival_s for prompt in prompts), float, len(prompts))
-    first, span = stamps.min(), np.ptp(stamps)
-    if not span:
+    times = np.array([prompt.arrival_s for prompt in prompts], float)
+    timed = np.flatnonzero(~np.isnan(times))
+    stamps = 1e3 * times[timed]
+    if not (len(stamps) and (span := np.ptp(stamps))):
         return []
+    first = stamps.min()
     gap = span / (len(stamps) - 1)
     are_whole = np.allclose(stamps, stamps.round(), rtol=1e-14, atol=0)
     earliest, latest = _UNIX_SECONDS
@@ -40,7 +42,7 @@ def settle_time_unit(path: Path, prompts: list[Prompt], layouts: list[Columns]) 
             f"milliseconds in this layout. To give it, {_MEND}."
         )
     if are_seconds:
-        for index, seconds in enumerate(stamps.round(9).tolist()):
+        for index, seconds in zip(timed, stamps.round(9).tolist(), strict=True):
             prompts[index] = prompts[index]._replace(arrival_s=seconds)
     unit, duration_s = ("seconds", span) if are_seconds else ("milliseconds", span / 1e3)
     text = (

@@ -34,7 +34,7 @@ def training_prompts(
 def _unused_columns(file: TrafficFile, prompt: Prompt, extras: Mapping[int, Extras]) -> Iterator[str]:
     if prompt.max_tokens:
         yield from file.columns_of("output", "cap")
-    if prompt.place:
+    if prompt.session is not None or prompt.think_s:
         yield from file.columns_of("session", "think_seconds", "think_milliseconds")
     if prompt.row is not None and prompt.row in extras:
         yield from (name for name, _ in with_effect(extras[prompt.row].settings))

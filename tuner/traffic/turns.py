@@ -9,7 +9,7 @@ from servetune.runtime.chat.turns import Chat, Message
 from servetune.tuner.traffic import cells
 from servetune.tuner.traffic.columns import think_reader
 from servetune.tuner.traffic.encoding import as_chat, reply_mark
-from servetune.tuner.traffic.prompt import Place, Prompt
+from servetune.tuner.traffic.prompt import Prompt
 from servetune.tuner.traffic.settings import Turns
 from servetune.tuner.traffic.unused import ANSWERS_REPLACED, Unused
 
@@ -58,7 +58,7 @@ def _at_each_answer(prompt: Prompt, chat: Chat, unused: Unused) -> Iterator[Prom
             history.append(message)
             continue
         if is_asked:
-            yield prompt._replace(content=replace(early, messages=history[:]), place=Place(think_s=think_s))
+            yield prompt._replace(content=replace(early, messages=history[:]), think_s=think_s)
             sent, think_s = sent + 1, prompt.think_s
         if "tool_calls" in message:
             history.append(message)
@@ -66,7 +66,7 @@ def _at_each_answer(prompt: Prompt, chat: Chat, unused: Unused) -> Iterator[Prom
             history += [_reply(sent - 1)] if is_asked else []
             unused.add(ANSWERS_REPLACED, "assistant", prompt.number)
         is_asked = False
-    yield prompt._replace(content=replace(chat, messages=history), place=Place(think_s=think_s))
+    yield prompt._replace(content=replace(chat, messages=history), think_s=think_s)
 
 
 def _without_think_time(message: Message, prompt: Prompt) -> tuple[Message, float | None]:

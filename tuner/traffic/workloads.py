@@ -71,7 +71,8 @@ def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
 
 def _gaps(workload: WorkloadConfig, seed: int) -> np.ndarray:
     if workload.replay:
-        return np.diff([prompt.arrival_s or 0 for prompt in chosen_prompts(workload)])
+        times = np.array([prompt.arrival_s for prompt in chosen_prompts(workload)], float)
+        return np.diff(np.fmax.accumulate(times))  # a row with no time comes with the one before it
     return np.random.default_rng(seed).gamma(workload.burstiness, size=workload.requests - 1)
 
 

@@ -141,6 +141,7 @@ class Clients:
 
     def _body(self, request: Request, turn: Turn, salt: str | None) -> dict[str, Any]:
         sampling, dialect = request.sampling, self.endpoint.dialect
+        own = {name: value for name, value in turn.settings.items() if name in dialect.row_settings}
         body = {
             "model": self.model,
             "prompt": request.prompt,
@@ -148,13 +149,14 @@ class Clients:
             "temperature": sampling.temperature,
             **({"top_p": sampling.top_p, "seed": request.seed % 2**31} if sampling.temperature else {}),
             **({} if request.stop_tokens else {"ignore_eos": True}),
-            **{name: value for name, value in turn.settings.items() if name in dialect.row_settings},
+            **dialect.extra_fields,
+            **(dialect.neutral_sampling if own else {}),
+            **own,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **dialect.extra_fields,
         }
-        if "min_tokens" in body:  # the engines refuse one above the cap
-            body["min_tokens"] = min(turn.settings["min_tokens"], request.max_tokens)
+        if "min_tokens" in own:  # the engines refuse one above the cap
+            body["min_tokens"] = min(own["min_tokens"], request.max_tokens)
         if dialect.takes_cache_salt:
             body["cache_salt"] = digest([salt, request.cache_salt]) if salt else secrets.token_hex(8)
         return body

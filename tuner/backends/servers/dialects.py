@@ -38,6 +38,8 @@ class Dialect:
     counts_handoff_as_cached: bool = False  # the KV that a context role delivered
     row_settings: frozenset[str] = COMMON_SETTINGS | {"min_tokens", "logit_bias"}  # that its requests take
     unsure_settings: frozenset[str] = frozenset()  # those of them that the server may not know
+    # For a request with settings of its own, or the engine would take the rest from the model's files.
+    neutral_sampling: Mapping[str, Any] = field(default_factory=dict)
     cache_switch: str = "its prefix cache off"  # what to set on a server that takes no salt
     loads_our_plugin: bool = False
     help_arguments: tuple[str, ...] = ("--help",)
@@ -123,6 +125,8 @@ def _trtllm_server(samples: Samples) -> DraftCounts | None:
     return DraftCounts(drafted[0], sum(accepted), sum(drafted), accepted) if drafted else None
 
 
+_NEUTRAL = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+
 DIALECTS = {
     "openai": Dialect(
         "an OpenAI-compatible server",
@@ -137,6 +141,7 @@ DIALECTS = {
         takes_cache_salt=True,
         cache_counters=("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total"),
         counts_handoff_as_cached=True,
+        neutral_sampling=_NEUTRAL,
         loads_our_plugin=True,
         help_arguments=("--help=all",),
         common_flags=(
@@ -152,7 +157,7 @@ DIALECTS = {
     ),
     "servetune": Dialect(
         "servetune",
-        extra_fields={"return_token_ids": True},
+        extra_fields={"return_token_ids": True, **_NEUTRAL},
         takes_cache_salt=True,
         cache_counters=("servetune:prefix_cache_hits_total", "servetune:prefix_cache_queries_total"),
         row_settings=COMMON_SETTINGS,
@@ -166,6 +171,7 @@ DIALECTS = {
         extra_fields={"return_token_ids": True, "return_spec_tokens_details": True},
         takes_cache_salt=True,
         cache_counters=("sglang:cached_tokens_total", "sglang:prompt_tokens_total"),
+        neutral_sampling=_NEUTRAL,
         counts_handoff_as_cached=True,
         common_flags=(
             *("model-path", "mem-fraction-static", "max-running-requests"),
