@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: tune test test-services test-gpu test-vllm lint tiles
+.PHONY: tune test test-services test-gpu test-vllm test-clients soak lint tiles
 
 tune: .venv/installed
 	$(BIN)/servetune tune $(ARGS)
@@ -19,6 +19,12 @@ test-gpu: .venv/installed-dev
 
 test-vllm: .venv/installed-dev .venv/vllm/installed
 	SERVETUNE_TEST_VLLM=$(CURDIR)/.venv/vllm/bin/vllm $(BIN)/pytest --vllm tests/vllm_plugin $(ARGS)
+
+test-clients: .venv/installed-dev .venv/clients/installed
+	SERVETUNE_TEST_CLIENTS=$(CURDIR)/.venv/clients/bin $(BIN)/pytest --clients tests/tuner/serve $(ARGS)
+
+soak: .venv/installed-dev
+	SERVETUNE_TEST_SOAK=20000 $(BIN)/pytest -s tests/tuner/serve/test_soak.py $(ARGS)
 
 tiles: .venv/installed
 	$(BIN)/python -m servetune.tuner.cli.ship_tiles Qwen/Qwen3-8B meta-llama/Llama-3.1-8B-Instruct HuggingFaceTB/SmolLM2-135M-Instruct
@@ -51,4 +57,10 @@ NOT_ON_A_CPU := torchaudio|torchcodec|PyNvVideoCodec|flashinfer|tilelang|nvidia-
 	$(BIN)/uv pip install --python .venv/vllm --no-deps vllm==0.36.0
 	sed -n '/extra ==/d; s/^Requires-Dist: //p' .venv/vllm/lib/*/site-packages/vllm-*.dist-info/METADATA \
 	  | grep -viE '^($(NOT_ON_A_CPU))' | $(BIN)/uv pip install --python .venv/vllm -r -
+	touch $@
+
+.venv/clients/installed: | $(BIN)/pip
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/clients
+	$(BIN)/uv pip install --python .venv/clients guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
 	touch $@

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests, and only those, on CUDA")
     parser.addoption("--services", action="store_true", help="add the tests that need with_services.sh")
     parser.addoption("--vllm", action="store_true", help="run the tests on a real vLLM, and only those")
+    parser.addoption("--clients", action="store_true", help="run lm-eval and GuideLLM, and only those")
     parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, as --gpu or a named file does"
     )
@@ -43,8 +44,9 @@ def pytest_collection_modifyitems(config, items):
     runs_slow_tests = names_files or config.getoption("--thorough") or config.getoption("--gpu")
 
     def wanted(item):
-        if bool(item.get_closest_marker("vllm")) != config.getoption("--vllm"):
-            return False
+        for name in ("vllm", "clients"):
+            if bool(item.get_closest_marker(name)) != config.getoption(f"--{name}"):
+                return False
         if item.get_closest_marker("services") and not config.getoption("--services"):
             return False
         if _is_thorough(item) and not runs_slow_tests:

@@ -7,6 +7,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.weights.stored_config import StoredConfig
 
 _NO_LIMIT = 1 << 30
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class ModelText(StoredConfig):
@@ -28,6 +29,12 @@ class ModelText(StoredConfig):
         of_config = stop if isinstance(stop, list) else [stop]
         of_tokenizer = None if self.tokenizer is None else self.tokenizer.eos_token_id
         return frozenset(token for token in (*of_config, of_tokenizer) if token is not None)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What its makers advise, and what vLLM gives a request that sets nothing."""
+        stored = self._optional("generation_config.json")
+        return {key: stored[key] for key in _SAMPLING_KEYS if stored.get(key) is not None}
 
     @cached_property
     def tokenizer(self) -> Any | None:

@@ -11,7 +11,7 @@ _TEXT_KEYS = (
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
     *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
     *("backend.model", "backend.version", *WORDS_KEYS),
-    *("search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
+    *("serve.host", "serve.name", "search.study", "tracking.experiment", "cluster.device", *URL_KEYS),
 )
 
 

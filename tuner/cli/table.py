@@ -13,6 +13,7 @@ class Command:
     needs: str = ""  # the arguments that it cannot do without
     is_tracked: bool = True  # it makes an MLflow run, and so does a sweep of it
     resumes: bool = False  # it may write to its earlier `out` again
+    serves: bool = False  # it runs until it is stopped, and uses only the keys that say what is served
     writes_to: str | None = "out"  # the key of its folder, unless `out` is typed; None if it has none
 
 
@@ -27,7 +28,7 @@ _SERVING = {
     "workload.path": "A file of your prompts, conversations or trace",
     "workload.concurrency": "The number of clients",
     "workload.rate": "Arrivals per second, in place of a fixed number of clients",
-    "backend": "builtin, vllm, sglang, trtllm or openai",
+    "backend": "builtin, servetune, vllm, sglang, trtllm or openai",
     "backend.url": "The address of a running server",
     **_OUT,
 }
@@ -48,6 +49,24 @@ COMMANDS = {
         },
         "workload.rate=20 goodput.ttft_ms=200 search.study=chat",
         resumes=True,
+    ),
+    "serve": Command(
+        "serve",
+        "Serve a config or a best.yaml over OpenAI's HTTP interface",
+        {
+            **_MODEL,
+            **_DRAFT,
+            "serve.host": "The address to listen on; SERVETUNE_API_KEY sets the key that clients need",
+            "serve.port": "The port; 0 takes a free one",
+            "serve.name": "The name that clients give the model",
+            "serve.context": "The most tokens in a request, prompt and output together",
+            "serve.max_queue": "How many requests may wait beyond a full batch",
+            "kv.prefix_cache": "false turns the prefix cache off",
+        },
+        "--config-dir RUN_FOLDER --config-name best serve.port=8000",
+        is_tracked=False,
+        serves=True,
+        writes_to=None,
     ),
     "measure": Command(
         "measure",
@@ -83,10 +102,10 @@ COMMANDS = {
     ),
     "export": Command(
         "export",
-        "Write a run's config for TensorRT-LLM, vLLM or SGLang, with its launch command",
+        "Write a run's config for servetune, vLLM, SGLang or TensorRT-LLM, with a launcher",
         {
             "export.from": "The folder of a finished run",
-            "export.target": "vllm, sglang or trtllm",
+            "export.target": "servetune, vllm, sglang or trtllm",
             "export.version": "That engine's release; by default the newest known",
             "export.config": "best, a point of the front such as pareto-2, or a side such as side-1",
             **_OUT,

@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -47,6 +49,11 @@ def answer_calls(make_services: Callable[[Progress, Connection], Sequence[object
             if not isinstance(error, BadInput):
                 _fail(error)
             connection.send(("bad input", str(error)))
+
+
+def received_socket(connection: Connection) -> socket.socket:
+    """One that came with the call in progress."""
+    return socket.socket(fileno=recv_handle(connection))
 
 
 def _fail(error: Exception) -> NoReturn:

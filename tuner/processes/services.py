@@ -10,9 +10,10 @@ from pathlib import Path
 from servetune.kernels.gemm.tiles import Tile, Tiles
 from servetune.kernels.shapes.gemm import Activations, Shape
 from servetune.runtime.base.notices import Notice
+from servetune.runtime.server.settings import ServerSettings
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
-from servetune.tuner.traffic.workloads import Conversation
+from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.benchmarks import TrainedHead
@@ -62,6 +63,25 @@ class ServingService(ABC):
     @abstractmethod
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
         """Of each of the trial's graph sizes."""
+
+
+class EngineService(ABC):
+    @abstractmethod
+    def context(self, config: Config) -> tuple[int, list[Notice]]:
+        """The most tokens that a server's request may have."""
+
+    @abstractmethod
+    def serve(self, config: Config, context: int, tiles: Tiles) -> None:
+        """Takes a socket to the front, sends ("ready", notices), and serves until the front goes."""
+
+
+class FrontService(ABC):
+    @abstractmethod
+    def serve(self, model: ModelConfig, settings: ServerSettings) -> str | None:
+        """Takes the listening socket and one to the engine, and sends ("ready", notices) once it answers.
+
+        Any message then makes it drain. It returns why requests were lost, if any were.
+        """
 
 
 class TileService(ABC):

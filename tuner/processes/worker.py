@@ -2,11 +2,13 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
@@ -18,6 +20,7 @@ from servetune.tuner.trials.failure import RunFailed
 from servetune.tuner.trials.trial import Progress
 
 HOST_MODULE = "servetune.tuner.worker.main"
+FRONT_MODULE = "servetune.tuner.worker.server_front"
 TEXT_MODULE = "servetune.tuner.worker.text"
 
 _Answer = TypeVar("_Answer")
@@ -115,9 +118,12 @@ class Worker:
         self.stop()
         raise WorkerFault(f"the {self._name} made no progress for {timeout_s:g} s (worker.timeout_s)")
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, *sockets: socket.socket) -> None:
+        """The worker takes each socket with `received_socket`."""
         with suppress(ConnectionError):  # the next recv says why it is gone
             self._connection.send(message)
+            for each in sockets:
+                send_handle(self._connection, each.fileno(), 0)
 
     def fileno(self) -> int:
         return self._connection.fileno()

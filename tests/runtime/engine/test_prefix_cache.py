@@ -1,6 +1,5 @@
 """The prefix cache changes no token and no accepted count."""
 
-
 import pytest
 
 from servetune.runtime.scheduling.request import GREEDY, Request, Sampling

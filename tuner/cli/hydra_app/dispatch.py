@@ -22,6 +22,7 @@ from servetune.tuner.cli.hydra_app.multirun import run_sweep
 from servetune.tuner.cli.hydra_app.task import Task
 from servetune.tuner.cli.hydra_app.yml_files import read_yml_files
 from servetune.tuner.cli.overrides import key_of, quote_paths
+from servetune.tuner.cli.table import COMMANDS
 
 
 def dispatch(command: str, arguments: list[str]) -> list[int]:
@@ -35,6 +36,8 @@ def dispatch(command: str, arguments: list[str]) -> list[int]:
         with explained(), forgetting_secrets():
             hydra = _create_hydra(args)
             sweeping = args.multirun or _asks_for_a_sweep(hydra, args, name, overrides)
+            if sweeping and COMMANDS[command].serves:
+                raise BadInput(f"`{command}` runs one config until it is stopped. Leave out -m.")
             if sweeping or args.cfg or args.info:
                 overrides = without_credentials(hydra, name, overrides)
             if _show(hydra, parser, args, name, overrides):

@@ -26,6 +26,7 @@ from servetune.tuner.cli.hydra_app.composition import (
 )
 from servetune.tuner.cli.hydra_app.sweep_plan import label_of
 from servetune.tuner.cli.overrides import key_of
+from servetune.tuner.cli.served_config import for_a_server
 from servetune.tuner.cli.sweep_jobs import JobOfASweep, check_outside_a_sweep
 from servetune.tuner.cli.table import COMMANDS
 from servetune.tuner.config.given import GivenConfig
@@ -78,12 +79,15 @@ class Task:
 
     def _run(self, composed: DictConfig) -> int:
         values, typed = self._values(composed), typed_overrides()
+        typed_keys = list(map(key_of, typed))
+        if COMMANDS[self.command].serves:
+            values = for_a_server(values, typed_keys)
 
         def recomposed(key: str, value: object, named_in: str) -> GivenConfig:
             return given_config(recompose(key, value, named_in) | {"out": values["out"]})
 
         # Most bad input is refused here, before the seconds that the command's imports take.
-        given, typed_keys = given_config(values), list(map(key_of, typed))
+        given = given_config(values)
         member = SweepMember(self.parent, label_of(typed, self.swept))
         with self._holding_its_folder(given, typed_keys):
             with without_collections():
