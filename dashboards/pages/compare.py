@@ -122,7 +122,8 @@ def _decision(result: CompareResult, folder: Path) -> Decision:
         grounds += [*advice_after_failing(gates), *([f"The closest side is {side.name}."] if gates else [])]
         return Decision("bad", "No side should be deployed", grounds, steps)
     config = result.config_of(winner)
-    steps = SavedConfig(folder, winner.config_file, config).step("Run it", "measure")
+    saved = SavedConfig(folder, winner.config_file, config)
+    steps = saved.step("Run it", "measure") + saved.serve_step()
     steps += export_step(result, folder, config, "Export it")
     if winner is first:
         is_outrun = any(side.gain.is_real for side in others)

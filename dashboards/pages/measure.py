@@ -67,4 +67,4 @@ def _decision(result: ServingResult, folder: Path) -> Decision:
         grounds.append("Its acceptance is provisional: gates.reference would test it against a recorded run.")
     tune = saved.step("Tune it", "tune") if result.knows_settings else []
     export = export_step(result, folder, result.config, "Export it")
-    return Decision("plain", figures, grounds, [*tune, *export, *again])
+    return Decision("plain", figures, grounds, [*tune, *saved.serve_step(), *export, *again])

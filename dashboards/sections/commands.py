@@ -42,9 +42,19 @@ class SavedConfig:
             return []
         fault = settings(self.config, "fault") if with_fault and self.config.fault != "none" else []
         cluster = settings(self.config, "cluster.address", "cluster.workers", "cluster.device")
-        file = "--config-dir", str(self.folder), "--config-name", self.name
-        words = *verb.split(), *file, *fault, *([] if is_masked(cluster) else cluster), *overrides
+        words = *verb.split(), *self._file, *fault, *([] if is_masked(cluster) else cluster), *overrides
         return [Step(label, command(*words))]
+
+    def serve_step(self, label: str = "Serve it") -> list[Step]:
+        """For what our own runtime has served, in a worker or over HTTP, with real weights."""
+        config = self.config
+        is_ours = config.backend.name in ("builtin", "servetune") and not config.backend.url
+        is_fit = self.name and config.fault == "none" and not config.model.random_weights
+        return [Step(label, command("serve", *self._file))] if is_ours and is_fit else []
+
+    @property
+    def _file(self) -> tuple[str, ...]:
+        return "--config-dir", str(self.folder), "--config-name", str(self.name)
 
 
 def export_step(result: Result, folder: Path, config: Config, label: str, *overrides: str) -> list[Step]:

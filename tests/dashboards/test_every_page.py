@@ -9,12 +9,14 @@ from html import unescape
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import pytest
 
 import forked
 from browser import watched_page
 from folders import SUPPORT
+from servetune.tuner.jobs.given_tiles import TileSource
 from tiny_heads import PROMPTS, TOKENS
 
 pytestmark = pytest.mark.thorough
@@ -80,6 +82,7 @@ SMALL_BENCH = [
 ]
 # These need a real model, and HEAD stands for its head.
 REAL = {
+    "served": (["measure", "HEAD", *SERVED, "search.trials=1"], r"[\d,.]+ output tokens/s"),
     "low acceptance": (["measure", "HEAD", *SERVED, "gates.min_acceptance_length=4.5"], "Do not deploy"),
     "diagnosed": (["diagnose", "HEAD", *BROKEN], "Acceptance drops: change"),
     "healthy": (["diagnose", "HEAD", *SERVED, "search.trials=1"], "Acceptance has not dropped"),
@@ -123,8 +126,14 @@ def offered_commands(folder, terminal):
     return dict.fromkeys([*on_the_page, *re.findall(r": +(servetune .*)", terminal), *headers])
 
 
+def stop_once_healthy(server):
+    urlopen(f"{server.url}/health").close()
+    raise KeyboardInterrupt
+
+
 @pytest.fixture
 def check(servetune, monkeypatch):
+    monkeypatch.setattr("servetune.tuner.jobs.server.Server.wait", stop_once_healthy)
     monkeypatch.setattr("servetune.tuner.commands.ui.serve_ui", lambda home, port: None)
     monkeypatch.setattr(
         "servetune.tuner.commands.ui.socket", SimpleNamespace(create_server=lambda _: StringIO())
@@ -134,10 +143,13 @@ def check(servetune, monkeypatch):
         folder = Path("it's a run").resolve()
         assert_a_phone_shows(folder, headline)
         commands = offered_commands(folder, terminal)
+        if headline.startswith(("Deploy", "Keep")):
+            assert any(command.startswith("servetune serve ") for command in commands)
         Path("elsewhere").mkdir()
         monkeypatch.chdir("elsewhere")
         for command in commands:
-            outcome = servetune(*shlex.split(command)[1:])
+            words = shlex.split(command)[1:]
+            outcome = servetune(*words, *(["serve.port=0"] if words[0] == "serve" else []))
             assert outcome.code in (0, 3), f"{command}\n{outcome.stderr}"
 
     return check_page_and_commands
@@ -145,7 +157,9 @@ def check(servetune, monkeypatch):
 
 @pytest.mark.services
 @pytest.mark.parametrize("kind", MODELLED)
-def test_a_modelled_run(kind, modelled, check):
+def test_a_modelled_run(kind, modelled, check, monkeypatch):
+    # This worker has no model to serve, so `serve` ends once it has read its config and tiles.
+    monkeypatch.setattr("servetune.tuner.commands.serve.run", lambda i: TileSource(i.given.provisional))
     (command, *arguments), headline = MODELLED[kind]
     arguments = [*QUICK, *arguments, "out=it's a run"]
     modelled.set(device="Modelled GPU" if "device=cuda" in arguments else "Modelled CPU")

@@ -37,8 +37,8 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
     if result.environment.fault:
         steps = best.step("Run it without the fault", "measure", with_fault=False)
         return Decision("bad", "Do not deploy from this study: it ran with a fault", grounds, steps)
-    steps = best.step("Run it", "measure") + export_step(result, folder, result.config, "Export it")
-    steps += _front_steps(result, folder)
+    steps = best.step("Run it", "measure") + best.serve_step()
+    steps += export_step(result, folder, result.config, "Export it") + _front_steps(result, folder)
     if not (confirmation and result.verdict == "improved"):
         return Decision("plain", "Keep the default config", grounds, steps)
     if not confirmation.gain.is_real:
@@ -129,7 +129,8 @@ def _front_steps(result: TuneResult, folder: Path) -> list[Step]:
         return []
     point = result.pareto[-1]
     which = f"{in_a_sentence(point.name)}, the front's fastest for each user"
-    run = SavedConfig(folder, point.config, result.config).step(f"Run {which}", "measure", with_fault=False)
+    saved = SavedConfig(folder, point.config, result.config)
+    run = saved.step(f"Run {which}", "measure", with_fault=False) + saved.serve_step("Serve that point")
     return run + export_step(
         result, folder, result.config, "Export that point", f"export.config={point.config}"
     )
