@@ -7,7 +7,7 @@ from typing import Any
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.console import say
 from servetune.tuner.base.text import flatten
-from servetune.tuner.config.given import _defaults as default_values
+from servetune.tuner.config.given import default_values
 from servetune.tuner.config.schema import UNMEASURED
 from servetune.tuner.config.tree import OPEN_SECTIONS, Tree
 

@@ -26,7 +26,8 @@ from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job, no_gates
 from servetune.tuner.jobs.run_labels import serving_label, shared_params
 from servetune.tuner.jobs.saved_config import save_config
-from servetune.tuner.jobs.start import JobPlan, open_job, settled_on
+from servetune.tuner.jobs.settling import settled_on
+from servetune.tuner.jobs.start import JobPlan, open_job
 from servetune.tuner.jobs.tile_check import checked_tiles
 from servetune.tuner.trials.failure import GateFailed, succeeded
 from servetune.tuner.trials.measurement import Measurement

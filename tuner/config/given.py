@@ -47,13 +47,13 @@ class GivenConfig:
         return Tree(self._values).get(key)
 
     def keys_at_their_default(self) -> frozenset[str]:
-        return frozenset(key for key, value in _defaults().items() if self.as_given(key) == value)
+        return frozenset(key for key, value in default_values().items() if self.as_given(key) == value)
 
     def changed_keys(self, prefixes: tuple[str, ...]) -> list[str]:
         """Those that start so, and are not at their default."""
         return [
             key
-            for key, value in _defaults().items()
+            for key, value in default_values().items()
             if key.startswith(prefixes) and self.as_given(key) != value
         ]
 
@@ -65,5 +65,5 @@ class GivenConfig:
 
 
 @cache
-def _defaults() -> dict[str, Any]:
+def default_values() -> dict[str, Any]:
     return flatten(yaml.safe_load(files("servetune.conf").joinpath("base.yaml").read_bytes()))

@@ -19,7 +19,7 @@ from servetune.tuner.config.sections.serve import ServeConfig
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.server import Server
-from servetune.tuner.jobs.start import settled_on
+from servetune.tuner.jobs.settling import settled_on
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import DeviceService, EngineService, FrontService, TileService
 from servetune.tuner.processes.worker import FRONT_MODULE, Worker, WorkerFault

@@ -11,7 +11,6 @@ from servetune.tuner.backends.pool import Pool
 from servetune.tuner.backends.table import BACKENDS
 from servetune.tuner.base.console import say
 from servetune.tuner.base.files import check_writable
-from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs import run_folder
@@ -20,6 +19,7 @@ from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.run_labels import run_params, serving_label
+from servetune.tuner.jobs.settling import settled_on
 from servetune.tuner.jobs.tile_check import checked_tiles
 from servetune.tuner.stores.conditions import Conditions
 from servetune.tuner.stores.database import Database, store_file
@@ -29,7 +29,7 @@ from servetune.tuner.tracking.outbox import Outbox
 from servetune.tuner.tracking.runs import TrackedRun, tracked_run
 from servetune.tuner.trials.measurement import Environment
 from servetune.tuner.trials.results.base import EnvironmentLabels
-from servetune.tuner.trials.trial import Checkpoint, Loaded, Trial
+from servetune.tuner.trials.trial import Loaded, Trial
 
 CPU_LABEL = "These are CPU figures. They do not carry over to a GPU."
 _LONGEST_RUN_NAME = 200
@@ -88,16 +88,6 @@ def open_job(
         job.given_tiles = checked_tiles(job, config, given_tiles, loaded)
         job.note(*notices_on(given, config))
         yield job
-
-
-def settled_on(backend: Backend, given: GivenConfig, loads_model: bool = True) -> Config:
-    """The one place where `auto` takes the values that a job runs with, and a hub id its commit."""
-    model, draft = given.provisional.model, given.provisional.draft
-    checkpoint = backend.checkpoint(model) if loads_model else Checkpoint()
-    config = given.settled(backend.environment.device_type, checkpoint.stored_as)
-    head_commit = backend.head_commit(draft) if loads_model and draft.path else None
-    commits = {"model.revision": checkpoint.commit, "draft.revision": head_commit}
-    return config.changed({key: commit for key, commit in commits.items() if commit})
 
 
 def _open_backends(invocation: Invocation, plan: JobPlan) -> AbstractContextManager[Pool[Any]]:
