@@ -25,7 +25,7 @@ _SAVED_AS_GIVEN = (
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
 )
 # Nobody has chosen against these, so `serve` or a later override may turn them on.
-_AUTO_WHILE_OFF = ("kv.prefix_cache",)
+_AUTO_WHILE_OFF = ("kv.prefix_cache", "workload.hash_ids")
 
 
 def best_yaml(

@@ -13,7 +13,6 @@ from servetune.tuner.config.tree import Tree
 from servetune.tuner.exports.deployment import HOST, Deployment, Export, Exporter, Program
 
 START = (sys.executable, "-P", "-m", "servetune", "serve")  # of this installation, on the PATH or not
-KEY_VARIABLE = "SERVETUNE_API_KEY"
 _SECTIONS = {"model", "draft", "arm", "parallel", "context", "engine", "kv", "graphs", "gemm", "serve"}
 _ONLY_FOR_TIMING = {"random_weights", "layers"}
 

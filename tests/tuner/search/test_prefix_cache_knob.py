@@ -1,5 +1,6 @@
 """The prefix cache as a knob of `tune`, and as a variable of `diagnose`."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from server_fixtures import started
 from servetune.tuner.search.serving import knobs
 from servetune.tuner.search.serving.shared_prefixes import reusable_share
 from servetune.tuner.trials.measurement import RequestRecord
+from tiny_heads import PROMPTS
 
 QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=6"]
 STALE = ["fault=stale_draft_page", "kv.prefix_cache=true"]
@@ -54,6 +56,16 @@ def test_a_study_from_before_the_knob_goes_on_without_it(modelled, result, monke
     assert "prefix_cache" not in result("run")["space"]
 
 
+def test_saved_configs_keep_the_prompts_of_a_comparison_and_else_follow_the_cache(modelled, configs):
+    def uses_hash_ids(folder, name, *overrides):
+        return configs("--config-dir", folder, "--config-name", name, *overrides)[0].workload.hash_ids
+
+    modelled("compare", "compare.key=kv.prefix_cache", "compare.values=[false,true]", "out=sides")
+    assert [uses_hash_ids("sides", name) for name in ("side-0", "side-1")] == [True, True]
+    modelled("measure", "out=run")
+    assert [uses_hash_ids("run", "as-run", f"kv.prefix_cache={on}") for on in (False, True)] == [False, True]
+
+
 def test_a_stock_engine_stays_the_baseline_with_its_cache_on(ask, result):
     ask("tune", *started(), "kv.prefix_cache=true", "search.trials=1")
     assert result("run")["config"]["backend"]["base"] == "stock"
@@ -72,3 +84,20 @@ def test_diagnose_names_the_cache_and_tune_leaves_it_off(modelled, result):
     assert cached
     assert all("acceptance_length" in trial["failed_gates"] for trial in cached)
     assert result("tuned")["best"]["prefix_cache"] is False
+
+
+@pytest.mark.thorough
+def test_diagnose_names_the_cache_of_our_runtime(servetune, checkpoints, heads, result):
+    """Before each prompt come others that part from it at each token, and leave all its slots stale."""
+    parting = [
+        [*prompt[:end], prompt[end] ^ 1] for end in range(1, 30) for prompt in PROMPTS if end < len(prompt)
+    ]
+    rows = [{"prompt_token_ids": tokens, "max_tokens": 1} for tokens in parting]
+    rows += [{"prompt_token_ids": tokens, "max_tokens": 12} for tokens in PROMPTS]
+    Path("p.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    tiny = [f"model.path={checkpoints('llama')}", "model.dtype=float32", f"draft.path={heads / 'gqa'}"]
+    tiny += ["workload.path=p.jsonl", "workload.ignore_eos=true", "workload.concurrency=5"]
+    pages = ["kv.page_size=1", "context.page_size=1"]
+    outcome = servetune("diagnose", *tiny, *STALE, *pages, "graphs.batch_sizes=[]", "out=run")
+    assert outcome.code == 0, outcome.stderr
+    assert result("run")["conditions"] == ["kv.prefix_cache"], outcome.stdout

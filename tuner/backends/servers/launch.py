@@ -15,6 +15,7 @@ from secrets import token_hex
 from packaging.version import Version
 
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.server.settings import KEY_VARIABLE
 from servetune.tuner.backends.servers.dialects import DIALECTS
 from servetune.tuner.backends.servers.plugin_path import with_our_plugin
 from servetune.tuner.backends.servers.server_log import cause_in
@@ -139,7 +140,7 @@ def started(deployment: Deployment, with_route: bool = False) -> Iterator[Starte
         )
         log = folder / "server.log"
         api_key = (
-            environment.get(own_server.KEY_VARIABLE)
+            environment.get(KEY_VARIABLE)
             if is_ours
             else _api_key(command, environment if has_plugins else {})
         )
