@@ -62,6 +62,8 @@ def milliseconds(cell: Any) -> float:
 
 
 def think_time(cell: Any, unit_s: float) -> float:
+    if unit_s < 1 and type(cell) is str and _GROUPED.fullmatch(cell.strip()):
+        raise ValueError("may hold a thousands separator or a decimal mark. Write plain digits")
     value = number(cell)
     if value is None or not 0 <= value * unit_s <= MAX_THINK_S:
         raise ValueError(f"is not a think time. Write a number from 0 to {MAX_THINK_S / unit_s:.0f}")

@@ -50,7 +50,9 @@ class HashedBlocks:
 
 def _hash_ids(prompt: Prompt, cell: Any) -> list[int | str]:
     try:
-        ids = values.items(cell)
+        ids = [
+            int(each) if type(each) is float and each.is_integer() else each for each in values.items(cell)
+        ]
         if not all(type(each) in (int, str) for each in ids):
             raise ValueError("is not a list of ids. Write one such as [0, 1, 2]")
     except ValueError as error:

@@ -127,8 +127,9 @@ def test_a_conversation_that_cannot_be_sent_is_refused(configs, servetune):
     rows = [{"session_id": 1, "prompt_token_ids": [1]}, {"session_id": 1, "prompt": "a", "delay": 1}]
     with pytest.raises(BadInput, match="line 2 is a user's turn"):
         built(configs, rows)
-    file = save(Path(), "jsonl", [rows[0], rows[1] | {"delay": -1}])
-    servetune("measure", f"workload.path={file}").assert_refused("line 2: delay -1")
+    for suffix, delay, cause in (("jsonl", -1, "line 2: delay -1"), ("csv", "1.500", "thousands separator")):
+        file = save(Path(), suffix, [rows[0], rows[1] | {"delay": delay}])
+        servetune("measure", f"workload.path={file}").assert_refused(cause)
 
 
 def goes_on_from(prompt, before, reply):

@@ -83,7 +83,7 @@ def test_ids_that_do_not_fit_their_lengths_are_refused_or_named(configs):
         rows = [{"input_length": n, "output_length": 1, "hash_ids": ids} for n, ids in lengths_and_ids]
         return codes(built(configs, rows, cache, *ONE_BY_ONE)[1])
 
-    assert read((70, [1])) == read((40, [1, 2]), (50, [1, 2])) == ["hash_ids"]
+    assert read((70, [1])) == read((40, [1, 2]), (50, [1.0, 2.0])) == ["hash_ids"]
     assert read((32, [1, 2]), cache="kv.prefix_cache=false") == []
     with pytest.raises(BadInput, match=r"line 1 has 2 hash_ids for 32 tokens.*workload\.hash_block"):
         read((32, [1, 2]))

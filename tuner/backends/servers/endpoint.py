@@ -13,11 +13,11 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from servetune.runtime.server.settings import KEY_VARIABLE
 from servetune.tuner.backends.servers.dialects import Counters, Dialect
 from servetune.tuner.backends.servers.reply import Reply, Unanswered
 from servetune.tuner.base.secrets import masked
 
-KEY_VARIABLE = "SERVETUNE_API_KEY"
 _SHORT_CALL = aiohttp.ClientTimeout(total=30)
 _LONGEST_LINE = 1 << 24  # a first chunk may echo the whole prompt
 _LONGEST_REASON = 200
