@@ -14,6 +14,7 @@ from servetune.runtime.chat.turns import Chat, Message
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, RecursionError)
 # Of the arguments of `apply_chat_template`, a request may set only these.
 PROMPT_ARGUMENTS = ("documents", "add_generation_prompt", "continue_final_message")
+_READ_BY_TRANSFORMERS = ("add_generation_prompt", "continue_final_message")
 FIXED_DATE = datetime(2024, 7, 26, 12, tzinfo=UTC)  # the day that Llama 3's templates fall back on
 _DATE_CODES = (*"aAbBcCdDeFgGhHIjklmMpRrSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I", "-j")
 
@@ -61,6 +62,11 @@ class ChatTemplate:
 
     def mentions(self, chat: Chat, name: str) -> bool:
         return name in self._template(chat).names
+
+    def reads_setting(self, chat: Chat, name: str) -> bool:
+        """By its source, since a setting that makes no difference to one chat may to the next."""
+        names = (name, "enable_thinking") if name == "reasoning_effort" else (name,)
+        return name in _READ_BY_TRANSFORMERS or any(self.mentions(chat, each) for each in names)
 
     def _template(self, chat: Chat) -> _Template:
         """A model may have another for chats with tools."""

@@ -1,6 +1,7 @@
 """A chat request's messages, tools and settings, to the prompt that a workload would build from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ _FLAWS = {
     Flaw.CONFLICTING: "has a turn whose {!r} conflicts with another field. Leave that out",
     Flaw.BAD_ARGUMENTS: "has a call to {!r} whose arguments are not a JSON object. Mend them",
 }
+_UNSUPPORTED_IN_A_TURN = ("function_call", "audio")  # OpenAI has them, and templates pass over them
 _LONGEST_REASON = 300
 
 
@@ -36,22 +38,26 @@ class ChatPrompts:
             messages = turns.messages(body.messages, _refuse)
         except ValueError as error:
             raise bad_field("messages", f"this {str(error)[:_LONGEST_REASON]}.") from None
+        for name in _UNSUPPORTED_IN_A_TURN:
+            if any(message.get(name) for message in messages):
+                raise bad_field("messages", f"a turn's {name} is not supported. Use content and tool_calls.")
         for tool in body.tools:
             _check_tool(tool)
         # As in vLLM, a request's own field wins over the same name among its chat_template_kwargs.
         settings = body.chat_template_kwargs | body.model_dump(include=_SETTINGS, exclude_none=True)
         chat = Chat(messages, body.tools or None, {k: v for k, v in settings.items() if v is not None})
-        for name, given in (("tools", chat.tools), ("documents", settings.get("documents"))):
-            if given and not self._template.mentions(chat, name):
-                raise bad_field(name, f"the model's chat template has no place for {name}. Leave them out.")
+        with _explaining_template_errors():
+            for name, value in (chat.settings | {"tools": chat.tools}).items():
+                if value and value != "none" and not self._template.reads_setting(chat, name):
+                    param = name if name in body.model_fields_set else "chat_template_kwargs"
+                    raise bad_field(
+                        param, f"the model's chat template has no place for {name[:80]}. Leave it out."
+                    )
         return chat
 
     def text(self, chat: Chat) -> str:
-        try:
+        with _explaining_template_errors():
             return self._template.text(chat)
-        except TEMPLATE_ERRORS as error:
-            reason = str(error)[:_LONGEST_REASON]
-            raise bad_field("messages", f"the model's chat template refuses this chat ({reason}).") from None
 
     def tool_parser(self, chat: Chat) -> Callable[[], ToolParser]:
         parser = parser_for(self._tokenizer.get_chat_template(tools=chat.tools))
@@ -62,6 +68,15 @@ class ChatPrompts:
                 'With tool_choice "none" you get its text as it is.',
             )
         return partial(parser, {tool["function"]["name"] for tool in chat.tools or ()})
+
+
+@contextmanager
+def _explaining_template_errors() -> Iterator[None]:
+    try:
+        yield
+    except TEMPLATE_ERRORS as error:
+        reason = str(error)[:_LONGEST_REASON]
+        raise bad_field("messages", f"the model's chat template refuses this chat ({reason}).") from None
 
 
 def _refuse(flaw: Flaw, name: str) -> None:

@@ -247,6 +247,8 @@ BAD_CHAT_FIELDS = [
     turn(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]),
     turn(role="assistant", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
     turn(content="a" * 2000),
+    turn(function_call={"name": "f", "arguments": "{}"}),
+    {"chat_template_kwargs": {"enable_thinkng": True}},
     *({"tool_choice": "required"}, {"tool_choice": TOOLS[0]}, {"tools": [{"type": "custom"}]}),
     {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
     *({"response_format": {"type": "json_object"}}, {"top_logprobs": 2}, {"echo": True}, {"documents": [{}]}),
@@ -267,7 +269,7 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields):
 @pytest.mark.parametrize("settings", [{"chat_template": "x"}, {"tokenize": True}, {"conversation": []}])
 def test_a_request_cannot_set_the_arguments_of_transformers(server, settings):
     status, reply = server.call("/v1/chat/completions", turn() | {"chat_template_kwargs": settings})
-    assert (status, "no setting of a template" in reply["error"]["message"]) == (400, True)
+    assert (status, next(iter(settings)) in reply["error"]["message"]) == (400, True)
 
 
 @pytest.mark.parametrize(

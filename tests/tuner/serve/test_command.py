@@ -126,6 +126,7 @@ def test_a_runs_config_serves_without_its_workload_and_drains_on_sigterm(servetu
         for process in (server.process, *children):  # as systemd does
             process.send_signal(signal.SIGTERM)
         eventually(lambda: server.call("/health")[0] == 503)
+        server.process.terminate()
         assert read(connections[0])[1]["usage"]["completion_tokens"] == 500
         assert read(connections[1])[1][-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0

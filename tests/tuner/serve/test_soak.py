@@ -12,7 +12,7 @@ import pytest
 from running_server import running_server
 
 REQUESTS = int(os.environ.get("SERVETUNE_TEST_SOAK", 1500))
-ROUNDS, CLIENTS, PAGES = 5, 24, 40
+ROUNDS, CLIENTS, PAGES = 10, 24, 40
 PATH = "/v1/completions"
 MOST_GROWTH_MB = 4  # over the 16,000 requests after the first round, 250 bytes each
 
