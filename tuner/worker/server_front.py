@@ -29,8 +29,8 @@ class ServerFront(FrontService):
         listener, link = received_socket(self._connection), received_socket(self._connection)
         text = ModelText(model.path, model.random_weights, model.revision)
         intake = Intake(text, settings)
-        gc.collect()
         gc.freeze()  # a full collection over transformers' modules would stall every stream
+        gc.collect()  # or the next would wait for a quarter as much garbage as there are frozen objects
         on_ready = partial(self._connection.send, ("ready", _notices(text)))
         return asyncio.run(
             self._until_told_to_drain(partial(serve_http, intake, settings, listener, link, on_ready))
