@@ -63,7 +63,7 @@ COMMANDS = {
             "serve.max_queue": "How many requests may wait beyond a full batch",
             "kv.prefix_cache": "false turns the prefix cache off",
         },
-        "--config-dir RUN_FOLDER --config-name best serve.port=8000",
+        "model=qwen3_8b serve.context=8192 serve.port=8001",
         is_tracked=False,
         serves=True,
         writes_to=None,
