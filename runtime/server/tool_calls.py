@@ -133,6 +133,6 @@ def _as_call(text: str) -> ToolCall | None:
 
 def parser_for(template: str) -> type[ToolParser] | None:
     """By how a chat template writes the calls of earlier turns."""
-    if TaggedCalls.marks[0] in template and "<function=" not in template:  # Qwen3-Coder's are XML
+    if TaggedCalls.marks[0] in template and '"arguments"' in template:  # others put XML inside that tag
         return TaggedCalls
     return BareCalls if "<|start_header_id|>" in template and '"parameters"' in template else None

@@ -18,7 +18,8 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 _TURNS = """{{ tools | tojson if tools }}{{ '/quick' if enable_thinking is false }}
 {%- for m in messages %}[{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}]{% endfor %}
 {%- if add_generation_prompt %}>{% endif %}"""
-QWEN = _TURNS.replace("CALL", "<tool_call>{{ c.function | tojson }}</tool_call>")
+QWEN = _TURNS.replace("CALL", '<tool_call>{"arguments": {{ c.function.arguments | tojson }}}</tool_call>')
+XML = _TURNS.replace("CALL", "<tool_call><function={{ c.function.name }}></tool_call>")
 LLAMA = "{{ strftime_now('%Y') }}<|start_header_id|>" + _TURNS.replace(
     "CALL", '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
 )
@@ -106,7 +107,7 @@ def test_llamas_tool_calls_come_back_and_its_template_gets_the_real_date(model):
 
 @pytest.mark.parametrize(
     ("template", "words"),
-    [(None, "no chat template"), ("{{ messages }}", "no place for tools"), (_TURNS, "has another")],
+    [(None, "no chat template"), ("{{ messages }}", "no place for tools"), (XML, "has another")],
     ids=["none", "no tools", "another format"],
 )
 def test_tools_are_refused_where_they_would_be_lost(model, template, words):

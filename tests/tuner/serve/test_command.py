@@ -10,8 +10,13 @@ import openai
 import psutil
 import pytest
 
+from modelled_host import GEMMS, VERSIONS
 from running_server import eventually, read, running_server
+from servetune.kernels.gemm.rules import default_tile
 from servetune.tuner.commands import serve
+from servetune.tuner.jobs.given_tiles import table_of
+from servetune.tuner.trials.measurement import Environment
+from some_gpus import H100
 from tiny_models import edit_json
 
 LONG = {"prompt": [1], "max_tokens": 500, "ignore_eos": True}
@@ -102,6 +107,25 @@ def test_another_engines_config_is_served_only_when_asked(servetune, served):
     config, said = served(*arguments, "backend.name=builtin")
     assert (config.engine.max_batch, config.backend.args) == (7, {})
     assert "does not use these sections of the config: backend, gates." in said
+
+
+@pytest.mark.parametrize("tuned_on", ["Modelled GPU", "Another GPU"])
+def test_tiles_reach_the_engine_and_foreign_ones_are_checked_first(
+    servetune, modelled, monkeypatch, checkpoints, tuned_on
+):
+    monkeypatch.setattr("servetune.tuner.processes.worker.HOST_MODULE", "modelled_engine_host")
+    tiles = [(shape.at(8), default_tile(shape.at(8), H100)) for shape, _ in GEMMS]
+    good, bad = (f"{shape} {tile}" for shape, tile in tiles)
+    modelled.set(device="Modelled GPU", faults={f"tile {bad}": "abort"})
+    table = table_of(tiles, "bf16", Environment("builtin", "cuda", tuned_on, H100, VERSIONS), {})
+    Path("tiles.json").write_text(json.dumps(table.plain()))
+    model = f"model.path={checkpoints('llama')}", "model.quantization=mxfp8"
+    outcome = servetune("serve", *model, "gemm.tiles=tiles.json", "serve.port=0")
+    outcome.assert_refused("it has no model")
+    is_foreign = tuned_on == "Another GPU"
+    assert modelled.calls("tile") == [good, bad] * is_foreign
+    assert modelled.calls("serve") == [[good] if is_foreign else [good, bad]]
+    assert ("runs on its default tile" in outcome.stderr) == is_foreign
 
 
 @pytest.mark.thorough
