@@ -62,11 +62,11 @@ def test_a_key_that_ignores_the_next_token_keeps_the_text_and_lowers_acceptance(
 
 def test_a_reply_is_cached_for_the_next_turn(speculating):
     engine = speculating(prefix_cache=True)
-    (first,) = run_to_the_end(engine, [Request(PROMPTS[0][:5], 16)])
+    (first,) = run_to_the_end(engine, [Request(PROMPTS[0][:5], 18)])
     second = Request([*first.prompt, *first.output, 1, 2], 8)
     (uncached,) = run_to_the_end(speculating(), [second.fresh()])
     assert outputs_and_accepted(run_to_the_end(engine, [second])) == outputs_and_accepted([uncached])
-    assert second.cached_tokens == (len(first.prompt) + 15) // 4 * 4
+    assert second.cached_tokens == 20
 
 
 @pytest.mark.thorough
