@@ -33,6 +33,7 @@ def test_keys_that_mean_nothing_for_it_are_refused(ask):
         ask("tune", "backend=servetune", key, code=2).assert_refused(why)
 
 
+@pytest.mark.thorough
 def test_tune_varies_our_own_keys_on_it(ask, result):
     space = ["search.only_space=true", "+search.space.arm.name=[disaggregated]"]
     ask("tune", *STAND_IN, *space, "search.trials=2", "search.confirm_repeats=2", "workload.requests=4")
@@ -41,6 +42,7 @@ def test_tune_varies_our_own_keys_on_it(ask, result):
     assert "changes" not in result("run")
 
 
+@pytest.mark.thorough
 def test_it_confirms_a_shortlist_on_the_tuned_tiles_and_can_take_the_gpus_lock(
     ask, modelled, monkeypatch, tmp_path
 ):

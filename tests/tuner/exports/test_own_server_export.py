@@ -19,6 +19,7 @@ IN_THE_EXPORT = ["--config-dir", "moved", "--config-name", "servetune"]
 SERVING = ("model", "draft", "arm", "parallel", "context", "engine", "kv", "graphs")
 
 
+@pytest.mark.thorough
 def test_it_holds_the_tuned_config_and_its_tiles_wherever_it_is_moved(modelled, servetune, configs):
     modelled.set(device="Modelled GPU")
     tuned = [

@@ -66,6 +66,7 @@ def test_saved_configs_keep_the_prompts_of_a_comparison_and_else_follow_the_cach
     assert [uses_hash_ids("run", "as-run", f"kv.prefix_cache={on}") for on in (False, True)] == [False, True]
 
 
+@pytest.mark.thorough
 def test_a_stock_engine_stays_the_baseline_with_its_cache_on(ask, result):
     ask("tune", *started(), "kv.prefix_cache=true", "search.trials=1")
     assert result("run")["config"]["backend"]["base"] == "stock"
@@ -74,6 +75,7 @@ def test_a_stock_engine_stays_the_baseline_with_its_cache_on(ask, result):
     assert "leaves the engine's own cache on" in result("off")["warnings"][0]["text"]
 
 
+@pytest.mark.thorough
 def test_diagnose_names_the_cache_and_tune_leaves_it_off(modelled, result):
     modelled.set(shared_prefix=256)
     modelled("diagnose", "draft=gqa", *STALE, "out=run")
@@ -84,6 +86,7 @@ def test_diagnose_names_the_cache_and_tune_leaves_it_off(modelled, result):
     assert cached
     assert all("acceptance_length" in trial["failed_gates"] for trial in cached)
     assert result("tuned")["best"]["prefix_cache"] is False
+    assert yaml.safe_load(Path("tuned/best.yaml").read_text())["kv"]["prefix_cache"] is False  # for `serve`
 
 
 @pytest.mark.thorough

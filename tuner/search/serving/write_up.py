@@ -112,9 +112,18 @@ class WriteUp:
             self.job,
             self.tuning.write_tiles(scored, "tiles.json" if name == "best" else f"{name}-tiles.json"),
         )
-        config, changes = scored.trial.config, scored.settings.changes()
+        config, changes = scored.trial.config, {*scored.settings.changes(), *self._decided_keys()}
         text = best_yaml(config, job.given, table.name if table else None, name, caveat, changes)
         return [write(job.config.out / f"{name}.yaml", text), *([table] if table else [])]
+
+    def _decided_keys(self) -> Iterator[str]:
+        """Left at auto, `serve` could choose the value that the user's space or the gates have ruled out."""
+        standings = self.tuning.standings
+        for knob in self.tuning.knobs:
+            own = knob.in_study(self.job.config)
+            others = [s for s in standings.scored if not own.is_default(s.settings[knob.name])]
+            if knob.only_if_auto and others and (knob.is_given or not any(map(standings.feasible, others))):
+                yield own.key
 
     def _warn_of_precision(self, winner: Scored) -> None:
         keys = [key for key in winner.settings.changes() if re.search("dtype|quantization", key)]
