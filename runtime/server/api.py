@@ -25,6 +25,7 @@ from servetune.runtime.server.replies import ChatReply, CompletionReply, Json, R
 from servetune.runtime.server.settings import ServerSettings
 
 CLIENT_PATIENCE_S = 60  # for a body to come, and for a client to take any of its reply
+BAD_HTTP = (web.RequestPayloadError, HttpProcessingError)
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -124,7 +125,7 @@ class Api:
             pass
         except TimeoutError:
             raise ApiError(f"The body did not come within {CLIENT_PATIENCE_S} s.", status=408) from None
-        except (web.RequestPayloadError, HttpProcessingError):
+        except BAD_HTTP:
             raise ApiError("The body is not encoded as its headers say.") from None
         raise ApiError(f"The body is over the limit of {most} bytes.", status=413)
 

@@ -11,6 +11,7 @@ from servetune.runtime.server.errors import ApiError, bad_field
 
 MOST_CHOICES = 128
 MOST_STOPS = 32
+_MOST_OBJECTS = 10_000  # messages, tools or documents. A template takes seconds over many more
 _LONGEST_STOP = 1000
 _LONGEST_NAME = 80
 
@@ -40,7 +41,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+_Objects = Annotated[list[dict[str, Any]], Field(max_length=_MOST_OBJECTS, fail_fast=True)]
 
 
 class _Fields(BaseModel):

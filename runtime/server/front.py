@@ -1,6 +1,7 @@
 """A server's HTTP side. It serves until it is told to stop or its engine dies, and then drains."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from servetune.runtime.server.api import CLIENT_PATIENCE_S, Api
+from servetune.runtime.server.api import BAD_HTTP, CLIENT_PATIENCE_S, Api
 from servetune.runtime.server.engine_client import EngineClient
 from servetune.runtime.server.intake import Intake
 from servetune.runtime.server.metrics import Metrics
@@ -35,6 +36,7 @@ async def serve_http(
     api = Api(intake, engine, metrics, settings)
     # The kernel then drops a client that takes nothing, which would hold its places for ever.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * CLIENT_PATIENCE_S)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # A handler is cancelled when its client goes, and so frees that client's pages.
     runner = web.AppRunner(
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=0.5
@@ -55,6 +57,11 @@ async def serve_http(
         return None if is_drained else f"requests were still unfinished after {settings.drain_s:g} s"
     finally:
         await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Bad HTTP gets a 400. Its traceback would flood the log, and may quote a header that holds the key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], BAD_HTTP))
 
 
 async def _drained(api: Api, timeout_s: float) -> bool:

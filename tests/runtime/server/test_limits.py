@@ -51,7 +51,13 @@ def test_a_large_body_gets_a_413_however_it_comes(serving):
         assert server.call(PATH, iter([large[:600], large[600:]]))[0] == 413
         assert server.call(PATH, gzip.compress(large), {"Content-Encoding": "gzip"})[0] == 413
         assert server.call(PATH, b"{", {"Content-Length": str(10**12)})[0] == 413  # without waiting for it
-        assert server.call(PATH, small, {"Content-Encoding": "gzip"})[0] == 400
+
+
+def test_bad_http_gets_a_400_and_leaves_no_traceback(serving, caplog):
+    with serving() as server:
+        for headers in ({"Content-Encoding": "gzip"}, {"Bad Name": "x"}):
+            assert server.call(PATH, BODY, headers)[0] == 400
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_a_full_server_answers_503_until_clients_leave(serving):
@@ -78,8 +84,10 @@ def test_a_body_that_never_comes_gives_its_place_up(serving, monkeypatch):
         assert server.call(PATH, BODY)[0] == 200
 
 
-def test_too_many_prompt_logprobs_are_refused(serving):
+def test_too_many_messages_or_prompt_logprobs_are_refused(serving):
     with serving(most_sequences=100) as server:
+        status, reply = server.call("/v1/chat/completions", {"messages": [{}] * 10_001})
+        assert (status, "at most 10000" in reply["error"]["message"]) == (400, True)
         status, reply = server.call(PATH, {"prompt": "a" * 1000, "echo": True, "logprobs": 20, "n": 48})
         assert (status, reply["error"]["param"]) == (400, "logprobs")
 
