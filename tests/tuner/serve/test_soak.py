@@ -13,8 +13,9 @@ from running_server import running_server
 
 REQUESTS = int(os.environ.get("SERVETUNE_TEST_SOAK", 1500))
 ROUNDS, CLIENTS, PAGES = 10, 24, 40
+WORDS = ("a", "the", "Größe", "漢字", "🦜", "42")
 PATH = "/v1/completions"
-MOST_GROWTH_MB = 2 if REQUESTS >= 20_000 else 5  # in the second half; the allocator settles after some 5,000
+MOST_GROWTH_MB = 3  # in the second half, once the allocators have settled
 
 
 def prompt(rng):
@@ -26,7 +27,8 @@ def good(server, rng):
     tokens, n, is_chat = rng.randint(1, 12), rng.choice((1, 1, 1, 2)), rng.random() < 0.3
     body = {"max_tokens": tokens, "n": n, "ignore_eos": True, "temperature": rng.choice((0, 1))}
     if is_chat:
-        body["messages"] = [{"role": "user", "content": "".join(map(chr, prompt(rng)))}]
+        # The words are few, or the tokenizer's cache of them would still be filling at the end.
+        body["messages"] = [{"role": "user", "content": " ".join(rng.choices(WORDS, k=rng.randint(1, 9)))}]
     else:
         body |= {"prompt": prompt(rng)} | rng.choice(({}, {}, {"echo": True, "logprobs": 2}, {"top_k": 3}))
     if rng.random() < 0.5:
