@@ -21,5 +21,5 @@ table = config["gemm"]["tiles"]
 tiles = None if table in (None, "shipped") else json.loads((given.config_dir / table).read_text())
 print(json.dumps({"config": config, "tiles": tiles}), flush=True)
 with lock_gpus(["0"] if overrides["device"] == "cuda" else []):
-    engine = Engine(Behaviour(engine="servetune", drafts=0))
+    engine = Engine(Behaviour(drafts=0))
     web.run_app(engine.app(), host=overrides["serve.host"], port=int(overrides["serve.port"]))

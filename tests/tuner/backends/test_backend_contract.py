@@ -34,7 +34,9 @@ def test_a_backend_does_what_it_declares(name, has_url, configs, checkpoints, he
     ]
     with ExitStack() as stack:
         if has_url:
-            server = stack.enter_context(mock_engine.running(engine=name, drafts=3))
+            # Our own server tells a request's drafts as vLLM does.
+            speech = {"engine": "vllm", "by_request": True} if name == "servetune" else {"engine": name}
+            server = stack.enter_context(mock_engine.running(**speech, drafts=3))
             arguments += [f"backend.url={server.url}", "backend.model=model"]
         elif name in EXPORTERS and not EXPORTERS[name].is_ours:
             arguments.append(f"backend.command={shlex.join([sys.executable, mock_engine.__file__])}")
