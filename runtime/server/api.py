@@ -26,6 +26,7 @@ from servetune.runtime.server.settings import ServerSettings
 
 CLIENT_PATIENCE_S = 60  # for a body to come, and for a client to take any of its reply
 BAD_HTTP = (web.RequestPayloadError, HttpProcessingError)
+_MAIN_ROUTES = "This server takes POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -63,7 +64,7 @@ class Api:
         except ApiError as refusal:
             return self._refused(refusal)
         except web.HTTPException as error:
-            message = f"{request.method} {request.path[:200]}: {error.reason}."
+            message = f"{request.method} {request.path[:200]}: {error.reason}. {_MAIN_ROUTES}"
             return self._refused(ApiError(message, status=error.status))
         except ConnectionError:
             return web.Response(status=499)  # which nobody is left to read

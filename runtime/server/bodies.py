@@ -53,6 +53,9 @@ class _Fields(BaseModel):
         if not isinstance(given, dict):
             return given
         fields, known = {name: value for name, value in given.items() if value is not None}, cls.model_fields
+        for name in known.keys() - fields.keys():
+            if known[name].is_required():  # said first, since the body may be meant for the other route
+                raise bad_field(name, "this route needs it. Chats have messages, and completions a prompt.")
         for name, value in fields.items():
             if name not in known and name not in _LABELS and value not in _NEUTRAL.get(name, ()):
                 neutral = "".join(f", or use {json.dumps(each)}" for each in _NEUTRAL.get(name, ())[:1])

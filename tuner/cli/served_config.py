@@ -32,7 +32,12 @@ def for_a_server(values: dict[str, Any], typed_keys: Sequence[str]) -> dict[str,
         say("seed has no effect on a server with real weights. Each request may give its own.", "yellow")
 
     of_files = flatten({section: values[section] for section in values if section in _UNUSED})
-    changed = [key for key, value in of_files.items() if value != defaults.get(key) and key != "backend.name"]
+    # A saved config holds what each `auto` became, which only for the workload says much.
+    changed = [
+        key
+        for key, value in of_files.items()
+        if value != defaults.get(key) and (defaults.get(key) != "auto" or key.startswith("workload."))
+    ]
     if sections := list(dict.fromkeys(key.partition(".")[0] for key in changed)):
         say(f"A server does not use these sections of the config: {', '.join(sections)}.", "yellow")
     served = Tree({section: copy.deepcopy(values[section]) for section in values if section not in _UNUSED})

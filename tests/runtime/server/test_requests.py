@@ -286,6 +286,11 @@ def test_a_malformed_body_gets_a_400(server, body):
     assert (status, set(reply["error"])) == (400, {"message", "type", "param", "code"})
 
 
+def test_a_body_for_the_other_route_is_told_what_it_lacks(server):
+    assert server.call("/v1/chat/completions", {"prompt": "a"})[1]["error"]["param"] == "messages"
+    assert server.call("/v1/completions", turn())[1]["error"]["param"] == "prompt"
+
+
 def test_models_version_and_what_is_not_there(server):
     (listed,) = server.client.models.list()
     assert (listed.id, listed.root, listed.max_model_len) == ("tiny", "/models/tiny", 1024)

@@ -140,7 +140,7 @@ def test_a_runs_config_serves_without_its_workload_and_drains_on_sigterm(servetu
 
     with running_server(tmp_path, "--config-dir", "run", "--config-name", "as-run") as server:
         assert "A request may have 640 tokens, since kv.pages" in server.stderr
-        assert "workload" in server.stderr
+        assert "sections of the config: workload." in server.stderr
         reply = server.complete([5, 6, 7], max_tokens=len(measured), temperature=0, return_token_ids=True)
         assert (reply["choices"][0]["token_ids"], reply["model"]) == (measured, tiny.partition("=")[2])
 
