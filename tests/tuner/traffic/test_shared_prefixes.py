@@ -114,7 +114,7 @@ def on_the_trace(ask, result):
     return run
 
 
-@pytest.mark.thorough("counters")
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "shows_in", "runs"),
     [("vllm", "usage", 10), ("vllm", "counters", 2), ("sglang", "counters", 2), ("trtllm", "counters", 2)],
