@@ -11,8 +11,6 @@ from servetune.tuner.traffic.unused import LABEL, NOT_IN_TEMPLATE, Unused
 
 _TOOL_FIELDS = ("type", "function", "name", "description", "parameters", "strict")
 _CALL_FIELDS = ("type", "function", "name", "arguments", "id", "index")
-# transformers and servetune act on these, whether or not a template does.
-_ALWAYS_USED = ("add_generation_prompt", "continue_final_message")
 
 
 class TemplateUse:
@@ -37,10 +35,7 @@ class TemplateUse:
         if chat.tools and "tools" not in self._used:
             self._record("tools", self._text(replace(chat, tools=None)) != text, number)
         for name in chat.settings:
-            # Its value may be the template's default, so a prompt that stays the same shows nothing.
-            names = (name, "enable_thinking") if name == "reasoning_effort" else (name,)
-            is_used = name in _ALWAYS_USED or any(self._template.mentions(chat, each) for each in names)
-            self._record(name, is_used, number)
+            self._record(name, self._template.reads_setting(chat, name), number)
 
     def name_unused(self, unused: Unused) -> None:
         for name, number in self._passed_over.items():
