@@ -97,7 +97,7 @@ workload:
   temperature: 0.0
   top_p: 1.0
   ignore_eos: false
-  row_sampling: true
+  row_sampling: auto
   chat_template: true
   warm_up: auto
 

@@ -130,6 +130,7 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
         "search.live": True,
         "backend.base": "export",  # `tune` may have chosen otherwise
         "workload.replay": False,
+        "workload.row_sampling": tree.get("format") != 1,
         "workload.hash_ids": _may_cache_prefixes(tree),
         "workload.warm_up": 2,
         **{f"context.{name}": tree.get(f"parallel.{name}") for name in ("tp", "ep", "attention_dp")},

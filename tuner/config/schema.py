@@ -48,7 +48,12 @@ UNMEASURED = (
     *("tracking", "cluster", "compare", "diagnose", "train"),
     *("kv_size", "serve", "ui", "bench", "export", "report"),
 )
-_AS_IN_FORMAT_1 = {"backend.base": "export", "search.where": "shortlist", "kv.prefix_cache": False}
+_AS_IN_FORMAT_1 = {
+    "backend.base": "export",
+    "search.where": "shortlist",
+    "workload.row_sampling": False,
+    "kv.prefix_cache": False,
+}
 
 
 class RolePlacement(NamedTuple):

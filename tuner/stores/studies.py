@@ -97,7 +97,7 @@ class StudyRecord:
         return None
 
 
-def is_a_shortlists_study(
+def is_a_study_of_format_1(
     database: Database, name: str | None, settled: Callable[[str, str], Conditions]
 ) -> bool:
     """Whether the command would resume a study from before search.where existed.

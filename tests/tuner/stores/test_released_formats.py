@@ -4,6 +4,8 @@ Each holds what the fixture's commands left on the modelled worker, without the 
 """
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,16 @@ def test_a_reference_and_a_tile_table_open_whole(released, result):
     assert [len(request.output) for request in reference.requests] == [128] * 24
     assert len(table.entries) == sum(row["kept"] for row in result("tuned")["tiles"]) > 0
     assert {entry.shape.weights for entry in table.entries} == {"mxfp8", "nvfp4"}
+
+
+def test_a_study_from_before_rows_had_settings_goes_on_without_them(modelled, result):
+    Path("rows.jsonl").write_text('{"prompt_token_ids": [1, 2], "temperature": 0.7}\n' * 24)
+    study = ("workload=file", "workload.path=rows.jsonl", "search.trials=1", "search.confirm_repeats=2")
+    modelled("tune", *study, "search.study=old", "workload.row_sampling=false")
+    with closing(sqlite3.connect("servetune-home/studies.db")) as store, store:
+        newer_keys = '$.settings."workload.row_sampling"', '$.settings."search.where"'
+        store.execute("UPDATE servetune_studies SET conditions = json_remove(conditions, ?, ?)", newer_keys)
+    for name, is_old in (("old", True), ("new", False)):
+        modelled("tune", *study, f"search.study={name}", f"out={name}")
+        assert result(name)["study"]["resumed"] == is_old
+        assert result(name)["config"]["workload"]["row_sampling"] != is_old

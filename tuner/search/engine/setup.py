@@ -11,7 +11,7 @@ from servetune.tuner.config.space import leaves_of
 from servetune.tuner.search.serving.given_space import check_space
 from servetune.tuner.stores.conditions import Conditions
 from servetune.tuner.stores.database import Database, store_file
-from servetune.tuner.stores.studies import is_a_shortlists_study
+from servetune.tuner.stores.studies import is_a_study_of_format_1
 from servetune.tuner.trials.measurement import Environment
 
 _SEARCHED_ON_OUR_CONFIG = tuple(
@@ -40,12 +40,12 @@ def runs_on_an_engine(given: GivenConfig) -> bool:
 
 
 def _as_its_study_began(given: GivenConfig) -> GivenConfig:
-    """A study of a started server from before search.where existed goes on as a shortlist."""
+    """One of format 1 goes on with a shortlist for a started server, and without its rows' own sampling."""
     config = given.provisional
     has_a_store = config.search.storage or store_file(config.home).exists()
-    if not (given.capabilities.starts_servers and has_a_store) or given.changed_keys(
-        ("search.where", "backend.base")
-    ):
+    names_its_place = given.changed_keys(("search.where", "backend.base"))
+    could_differ = not names_its_place if given.capabilities.starts_servers else config.workload.path
+    if not (has_a_store and could_differ):
         return given
     as_format_1 = given.changed({"format": 1})
 
@@ -55,7 +55,7 @@ def _as_its_study_began(given: GivenConfig) -> GivenConfig:
         )
 
     with closing(Database(config.home, given.as_given("search.storage"))) as database:
-        return as_format_1 if is_a_shortlists_study(database, config.search.study, conditions) else given
+        return as_format_1 if is_a_study_of_format_1(database, config.search.study, conditions) else given
 
 
 def _with_its_base(given: GivenConfig, typed_keys: Sequence[str]) -> GivenConfig:
