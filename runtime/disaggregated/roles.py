@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -34,20 +35,23 @@ def serve_context(engine: Engine | DistributedEngine, link: Link, channel: Chann
     """Prefills until the link sends None."""
     engine.keep_finished()
     buffers: dict[Request, int] = {}
-    while True:
-        while not buffers or link.poll():
-            asked = link.recv()
-            if asked is None:
-                return
-            request = replace(asked.request.fresh(), max_tokens=1)
-            buffers[request] = asked.buffer
-            engine.submit(request)
-        for request in engine.step():
-            start, index = time.perf_counter(), buffers.pop(request)
-            size = engine.payload_layout.payload_bytes(len(request.prompt))
-            tokens = engine.hand_over(request, channel.buffers[index, :size])
-            channel.send(index, size)
-            link.send(Prefilled(index, tokens, request.growth_since(0, 0), time.perf_counter() - start))
+    # Logprobs can fill the link while prompts fill it the other way, so sending must not stop the reading.
+    with ThreadPoolExecutor(1) as sender:
+        while True:
+            while not buffers or link.poll():
+                asked = link.recv()
+                if asked is None:
+                    return
+                request = replace(asked.request.fresh(), max_tokens=1)
+                buffers[request] = asked.buffer
+                engine.submit(request)
+            for request in engine.step():
+                start, index = time.perf_counter(), buffers.pop(request)
+                size = engine.payload_layout.payload_bytes(len(request.prompt))
+                tokens = engine.hand_over(request, channel.buffers[index, :size])
+                channel.send(index, size)
+                prefilled = Prefilled(index, tokens, request.growth_since(0, 0), time.perf_counter() - start)
+                sender.submit(link.send, prefilled)
 
 
 @dataclass

@@ -19,6 +19,7 @@ from servetune.runtime.parallel.layout import Shard
 from servetune.runtime.scheduling.pages import PADDING_PAGE, Pool
 
 KV_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
+_GATHERED_AT_A_TIME = 2048  # tokens. Indexing copies them, and a full pool leaves little memory for that
 
 
 def available_bytes(device: torch.device) -> int:
@@ -132,7 +133,9 @@ class KVCache:
     def gather(self, page_tables: torch.Tensor, length: int, payload: torch.Tensor) -> None:
         """Copies one request's KV, group after group, into bytes that do not depend on the paging."""
         for data, pages, offsets, part in self._parts(page_tables, length, payload):
-            part.copy_(data[:, :, pages, offsets])
+            for start in range(0, length, _GATHERED_AT_A_TIME):
+                span = slice(start, start + _GATHERED_AT_A_TIME)
+                part[:, :, span] = data[:, :, pages[span], offsets[span]]
 
     def scatter(self, page_tables: torch.Tensor, length: int, payload: torch.Tensor) -> None:
         for data, pages, offsets, part in self._parts(page_tables, length, payload):
