@@ -54,13 +54,16 @@ class EngineBuilder:
         model = self.model
         return route_gemms(spec.backend, spec.activations, dict(spec.tiles), model.dtype, model.device)
 
+    def kv_layout(self, spec: EngineSpec) -> KVLayout:
+        drafter, ranks = self.drafter(spec.draft), self.model.ranks
+        geometries = {**self.model.kv_groups, **(drafter.kv_groups if drafter else {})}
+        return KVLayout(geometries, spec.kv.page_size, KV_DTYPES[spec.kv_dtype], spec.kv.unified, ranks)
+
     def plan_pool(self, spec: EngineSpec) -> tuple[KVLayout, int, int]:
         """The KV pool's layout, its pages, and the pages that memory would allow without graphs."""
         check_kv_dtype(spec)
-        drafter, ranks = self.drafter(spec.draft), self.model.ranks
-        geometries = {**self.model.kv_groups, **(drafter.kv_groups if drafter else {})}
-        layout = KVLayout(geometries, spec.kv.page_size, KV_DTYPES[spec.kv_dtype], spec.kv.unified, ranks)
-        fit = ranks.least(layout.pages_that_fit(spec.kv.memory_fraction, self.model.device))
+        layout = self.kv_layout(spec)
+        fit = self.model.ranks.least(layout.pages_that_fit(spec.kv.memory_fraction, self.model.device))
         return layout, _pages_within(spec, layout, fit), fit
 
     def build(self, spec: EngineSpec, engine_type: type[Engine] = Engine) -> tuple[Engine, int]:

@@ -41,18 +41,19 @@ class ContextRole:
         if not self._ranks:
             check_fit(base, [(base.placements[1], None)])
             self._ranks = RankGroup(base, base.placements[1], lambda _: None)
-        self._ranks.on_all(call_of(Rank.open, spec, kind))
-        engine, longest_prompt = self._ranks.own.engine, spec.settings.context - 1
-        shape = (spec.settings.max_batch, engine.kv.layout.of_all_ranks.payload_bytes(longest_prompt))
-        if (needed := math.prod(shape)) > available_bytes(engine.device):
-            self._ranks.on_all(call_of(Rank.close))
+        self._ranks.on_all(call_of(Rank.check_pool, spec))  # which loads the head, on all ranks together
+        builder, longest_prompt = self._ranks.own.builder, spec.settings.context - 1
+        shape = (spec.settings.max_batch, builder.kv_layout(spec).of_all_ranks.payload_bytes(longest_prompt))
+        if (needed := math.prod(shape)) > available_bytes(builder.model.device):
             raise BadInput(
                 f"context.max_batch: handing over {shape[0]} prompts of {longest_prompt} tokens takes "
                 f"{needed / 1e9:.1f} GB, which is more than is free. Lower it, or shorten the requests "
                 "(serve.context, for a server)."
             )
-        self._buffers = torch.empty(shape, dtype=torch.uint8, device=engine.device)
-        return IpcChannel(self._buffers).handle() if self._buffers.is_cuda else shape
+        buffers = torch.empty(shape, dtype=torch.uint8, device=builder.model.device)
+        self._ranks.on_all(call_of(Rank.open, spec, kind))  # the pool may take all that the buffers leave
+        self._buffers = buffers
+        return IpcChannel(buffers).handle() if buffers.is_cuda else shape
 
     def serve(self, rendezvous: str, processes: int) -> None:
         assert self._ranks

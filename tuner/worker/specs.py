@@ -15,7 +15,7 @@ from servetune.runtime.tools import faults
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 
-_CONTEXT_ROLES_SHARE = 1 / 3  # of a GPU that also holds the staging buffers and the other role
+_CONTEXT_ROLES_SHARE = 1 / 3  # of a GPU that also holds the other role
 
 _opened_source = cache(ModelSource)
 
