@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -24,7 +24,14 @@ def eventually(condition, timeout_s=60):
 class Reachable:
     def __init__(self, url, name, key=None):
         self.url, self.name, self.key = url, name, key
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+
+    @cached_property
+    def client(self):
+        import openai  # here, so that the GPU tests can be collected without it
+
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=120
+        )
 
     def send(self, path, body=None, headers=None):
         """The connection, with its response unread. A dict goes as JSON."""

@@ -6,7 +6,6 @@ import socket
 from contextlib import closing
 from functools import partial
 
-import openai
 import pytest
 
 from running_server import eventually, read
@@ -32,6 +31,8 @@ def held(server, *bodies):
 
 
 def test_only_v1_needs_the_key(serving):
+    import openai
+
     with serving(key="s3cret") as server:
         for given in ("", "Bearer", "Bearer s3cre", "Bearer s3cret2", "Basic s3cret", "s3cret", "Bearer é"):
             for path, body in ((PATH, BODY), ("/v1/models", None), ("/%761/models", None)):

@@ -4,7 +4,6 @@ import json
 import shutil
 from datetime import datetime
 
-import openai
 import pytest
 
 from scripted_server import scripted_server
@@ -111,6 +110,8 @@ def test_llamas_tool_calls_come_back_and_its_template_gets_the_real_date(model):
     ids=["none", "no tools", "another format"],
 )
 def test_tools_are_refused_where_they_would_be_lost(model, template, words):
+    import openai
+
     with scripted_server(model(template)) as server, pytest.raises(openai.BadRequestError, match=words):
         chat(server, tools=TOOLS)
 
@@ -292,6 +293,8 @@ def test_a_body_for_the_other_route_is_told_what_it_lacks(server):
 
 
 def test_models_version_and_what_is_not_there(server):
+    import openai
+
     (listed,) = server.client.models.list()
     assert (listed.id, listed.root, listed.max_model_len) == ("tiny", "/models/tiny", 1024)
     assert server.client.models.retrieve("tiny") == listed

@@ -85,7 +85,7 @@ def test_probes_score_as_transformers_does(configs, checkpoints, tmp_path):
     (config,) = configs(f"model.path={folder}", f"probes.multiple_choice={file}", "probes.logit_requests=1")
     top = int(reference(torch.tensor([[1, 2]])).logits[0, -1].argmax())
     worst = int(reference(torch.tensor([[1, 2, top]])).logits[0, -1].argmin())
-    served = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[top, worst])
+    served = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[top, worst], is_argmax=True)
     figures = Probes(config, print).run(
         config, load(folder, torch.device("cpu")), NativeGemm("bf16"), [served]
     )

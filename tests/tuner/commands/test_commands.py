@@ -21,6 +21,7 @@ from tiny_models import edit_json, transformers_greedy
 
 METRICS = {"output_tok_s", "total_tok_s", "ttft_ms_p50", "ttft_ms_p99", "tpot_ms_p50", "tpot_ms_p99"}
 METRICS |= {"output_tok_s_per_gpu", "user_tok_s", "memory_gb", "graph_memory_mb", "capture_s"}
+METRICS |= {"prefix_hit_rate"}
 SMALL = ["workload.requests=8", "workload.concurrency=5", "workload.max_tokens=6"]
 
 

@@ -16,7 +16,7 @@ from servetune.tuner.search.serving.graph_solver import ListLimits, cheapest_siz
 from servetune.tuner.search.serving.knobs import KNOBS, default_settings, knob_choices
 from servetune.tuner.search.serving.space import ServingSpace
 from servetune.tuner.trials.failure import Failure
-from servetune.tuner.trials.measurement import Steps
+from servetune.tuner.trials.measurement import RequestRecord, Steps
 from servetune.tuner.trials.timings import SizeCost
 
 
@@ -92,7 +92,7 @@ def test_candidate_sizes_reach_the_largest_batch():
 
 
 def search_of(config, histogram):
-    requests = [SimpleNamespace(prompt_token_ids=[0] * 200)] * config.workload.requests
+    requests = [RequestRecord([n] * 200, [], 0, 0, 0) for n in range(config.workload.requests)]
     steps, default = Steps(histogram, {}, 0, 0, 0), default_settings(config)
     choices = knob_choices(config, KNOBS, SimpleNamespace(requests=requests, steps=steps), OUR_RUNTIME)
     batches = BatchModel(config, default, choices, steps)
@@ -112,6 +112,7 @@ def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(samp
         "draft_length": [2, 3, 4, 5],
         "prefill_chunk": [512, 2048],  # 8192 would run as 2048 does
         "max_batch": [2, 4, 6],
+        "prefix_cache": [False],  # the prompts share nothing
     }
     study, asked = Study(search.space, ["maximize"], sampler, seed=0), []
     while len(asked) < 60:

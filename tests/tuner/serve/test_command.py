@@ -6,7 +6,6 @@ import signal
 import socket
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
@@ -159,6 +158,8 @@ def test_a_runs_config_serves_without_its_workload_and_drains_on_sigterm(servetu
 
 @pytest.mark.thorough
 def test_no_client_is_left_hanging_when_the_engine_dies(tiny, tmp_path):
+    import openai
+
     with running_server(tmp_path, tiny, "model.random_weights=true") as server:
         whole = server.send("/v1/completions", LONG)
         stream = server.client.completions.create(model=server.name, prompt="a", stream=True, extra_body=LONG)
