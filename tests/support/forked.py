@@ -30,7 +30,12 @@ def _run(arguments, environment, output, host_module):
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     sys.argv[1:] = arguments
-    sys.exit(cli.main())
+    try:
+        sys.exit(cli.main())
+    finally:
+        # Unlike a main process, a forked one would wait out the five idle minutes of joblib's workers.
+        for child in multiprocessing.active_children():
+            child.terminate()
 
 
 def make_stores():
