@@ -20,9 +20,11 @@ from servetune.tuner.config.tree import Tree
 from servetune.tuner.trials.results.tuning import ScoredTrial, TuneResult
 
 
-def measure_fresh(study, settings):
+def measure_fresh(study, result, settings):
     """Returns the metrics, and the seconds that the command took."""
     config = yaml.safe_load((study / "best.yaml").read_text())
+    for key in result.best.pinned or ():
+        Tree(config).set(key, None)
     for knob, value in settings.items():
         Tree(config).set(knob.key, value)
     for key, value in settings.changes().items():
@@ -58,7 +60,7 @@ def main(folder, count="4"):
     fresh = []
     for trial in [*live[: int(count) - 1], live[-1]]:
         settings, estimate = result.settings_of(trial), trial.metrics[objective]
-        metrics, took_s = measure_fresh(study, settings)
+        metrics, took_s = measure_fresh(study, result, settings)
         fresh.append(metrics[objective])
         error = f"{estimate / fresh[-1] - 1:+.1%}" if fresh[-1] else ""
         figures = f"{estimate:.2f} | {fresh[-1]:.2f} | {error} | {trial.took_s:.0f} | {took_s:.0f}"

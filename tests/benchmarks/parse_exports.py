@@ -8,9 +8,7 @@ Both engines ask the device for a few facts while they settle their arguments. A
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import torch
 import yaml
 
 H100_BYTES = 80 << 30
@@ -18,24 +16,15 @@ os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_
 
 
 def parse_vllm(file):
-    for library in ("_C", "_C_stable_libtorch", "vllm_flash_attn._vllm_fa3_C"):  # they link to the driver
-        sys.modules.setdefault(f"vllm.{library}", SimpleNamespace())
-    torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda _: True
-    torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: True
+    sys.path.append(str(Path(__file__).parents[1] / "support/vllm_on_cpu"))
+    import h100
     import vllm.platforms
-    from vllm.platforms.cuda import NonNvmlCudaPlatform
-    from vllm.platforms.interface import DeviceCapability
 
-    class H100(NonNvmlCudaPlatform):
-        get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
-        get_device_name = classmethod(lambda *_, **__: "NVIDIA H100 80GB HBM3")
-        get_device_total_memory = classmethod(lambda *_, **__: H100_BYTES)
-        device_count = classmethod(lambda _: 8)
-
-    vllm.platforms._current_platform = H100()
+    vllm.platforms._current_platform = h100.H100()
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.model_executor.models import registry
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     registry._run_in_subprocess = lambda inspect: inspect()  # another process would lack the stand-ins
@@ -43,7 +32,7 @@ def parse_vllm(file):
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
     arguments = parser.parse_args(["serve", "--config", file])
     serve.validate(arguments)
-    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     graphs, drafts, ranks = config.compilation_config, config.speculative_config, config.parallel_config
     return {
         "graph mode": graphs.cudagraph_mode.name,

@@ -27,15 +27,16 @@ import yaml
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from mock_arguments import answer_questions, graph_tokens
 from mock_cache import MockCache
 from mock_quirks import with_quirk
 from mock_scheduler import MockScheduler
-from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, TILES_VARIABLE
+from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, QUESTIONS_VARIABLE, TILES_VARIABLE
 
 # Some of each engine's, and one that servetune has never heard of.
 FLAGS = """tensor-parallel-size gpu-memory-utilization max-num-seqs max-num-batched-tokens
 long-prefill-token-threshold model-path mem-fraction-static max-running-requests max_beam_width max_seq_len
-max_batch_size gear hf-token"""
+max_batch_size max-cudagraph-capture-size compilation-config gear hf-token"""
 _TRTLLM_FIELDS = """model prompt max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty
 frequency_penalty seed ignore_eos stop stop_token_ids min_tokens logit_bias stream stream_options"""
 
@@ -272,6 +273,12 @@ def running(**behaviour):
         loop.close()
 
 
+def _settings_of(given):
+    named = {flag: getattr(given, flag.replace("-", "_")) for flag in FLAGS.split()}
+    config = yaml.safe_load(Path(given.config).read_text())
+    return config | {flag: value for flag, value in named.items() if value is not None}
+
+
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("model", nargs="?")
@@ -280,6 +287,10 @@ def main():
         parser.add_argument(flag)
     for flag in FLAGS.split():
         parser.add_argument(f"--{flag}")
+    has_graphs = os.environ.get("MOCK_GRAPHS")  # their size is then among the causes of its effects
+    if has_graphs and os.environ.get(QUESTIONS_VARIABLE):
+        answer_questions(parser, _settings_of)
+        return
     given, others = parser.parse_known_args()
     assert not others or os.environ.get("MOCK_RECEIVED"), others
     if others:  # the engines log their arguments
@@ -304,8 +315,9 @@ def main():
         with Path(behaviour.pid_file).open("a") as file:
             file.write(f"{os.getpid()} {child.pid}\n")
     engine = Engine(behaviour)
-    named = {flag: getattr(given, flag.replace("-", "_")) for flag in FLAGS.split()}
-    engine.settings = config | {flag: value for flag, value in named.items() if value is not None}
+    engine.settings = _settings_of(given)
+    if has_graphs:
+        engine.settings["graph_tokens"] = graph_tokens(engine.settings)
     for failure in (effect for effect in engine.effects() if isinstance(effect, str)):
         sys.exit(f"(Worker pid=7) ERROR {failure}\nRuntimeError: Failed. See root cause above.")
     if os.environ.get(GEMM_VARIABLE) and engine.settings.get("quantization") == "mxfp8":

@@ -16,6 +16,9 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.base import BackendRequest
 from servetune.tuner.backends.servers.backend import ServerBackend
 from servetune.tuner.backends.table import capabilities_of
+from servetune.tuner.search.engine.graph_limit import with_its_servers_graphs
+from servetune.tuner.search.engine.knobs import engine_knobs
+from servetune.tuner.search.serving.knobs import default_settings
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.trial import SharedServer, Trial
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
@@ -72,6 +75,33 @@ def test_its_own_argument_code_refuses_what_cannot_start(backend, config):
     with pytest.raises(BadInput, match="Did you mean stream-interval"):
         backend.check_flags(config.changed({"backend.args.stream-intervall": 2}), "backend.args")
     assert backend.starts == 0
+
+
+def test_a_live_trials_export_has_the_largest_graph_of_its_server(config):
+    environment = config.backend.env | {"STAND_IN_PLATFORM": "h100.H100"}
+    stock = config.changed(
+        {"backend.base": "stock", "backend.args": {}, "backend.env": environment}
+        | {"draft.name": "none", "model.dtype": "bfloat16", "kv.dtype": "bfloat16"}
+    )
+    with closing(ServerBackend(BackendRequest(stock, "cpu"), capabilities_of(stock.backend))) as backend:
+        backend.load_once(stock)
+
+        def exported(flags, **knobs):
+            """Its largest graph without and with what is pinned, and whether anything is."""
+            started = stock.changed({"backend.args": flags})
+            settings = default_settings(started, engine_knobs(started)).with_values(knobs)
+            whole = with_its_servers_graphs(settings, started, SharedServer(started, knobs), backend)
+            sizes = (backend.graph_tokens(each.applied_to(started)) for each in (settings, whole))
+            return (*sizes, bool(whole.pinned))
+
+        assert exported({}, max_batch=21, prefill_chunk=512) == (40, 512, True)
+        assert exported({}, max_batch=8, prefill_chunk=256) == (16, 256, True)
+        assert exported({SEQUENCES: 64}, max_batch=8) == (16, 128, True)
+        assert exported({}, max_batch=256) == (512, 512, False)
+        assert exported({}, prefill_chunk=256) == (256, 256, False)
+        listed = {"cudagraph-capture-sizes": [8, 512, 2048]}
+        assert exported(listed, max_batch=8, prefill_chunk=1024) == (512, 512, False)
+        assert exported({"enforce-eager": True}, max_batch=8) == (0, 0, False)
 
 
 def test_live_changes_show_in_its_counters(backend, config):

@@ -71,6 +71,10 @@ class Backend(ABC):
         """Why its engine would not start with this config, if that can be known beforehand."""
         return None
 
+    def graph_tokens(self, config: Config) -> int | None:
+        """The tokens in the largest CUDA graph that its engine would capture, if that can be known."""
+        return None
+
     def stop_server(self) -> None:  # noqa: B027
         """Ends the one that it has kept from its last trial."""
 

@@ -50,6 +50,8 @@ class Settings:
     values: tuple[Any, ...]
     knobs: tuple[StudyKnob, ...] = field(compare=False, repr=False)
     has_graphs: bool = True  # or else the engine keeps its own list, and ours is empty
+    # By config key, what a fresh start needs beside the knobs, to run as this trial did.
+    pinned: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def default(cls, config: Config, knobs: Sequence[StudyKnob]) -> "Settings":
@@ -77,8 +79,9 @@ class Settings:
         ]
 
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
-        """`values` is by the knobs' names. Other names in it are passed over."""
-        changed = replace(self, values=tuple(frozen(values.get(k.name, value)) for k, value in self.items()))
+        """`values` is by the knobs' names. Other names in it are passed over, and nothing stays pinned."""
+        turned = tuple(frozen(values.get(knob.name, value)) for knob, value in self.items())
+        changed = replace(self, values=turned, pinned={})
         by_key = {knob.key: value for knob, value in changed.items() if self.has_graphs}
         return changed.with_graphs(
             by_key.get("graphs.batch_sizes", self.batch_sizes), by_key.get("graphs.padding", self.padding)
@@ -89,16 +92,18 @@ class Settings:
 
     def with_stored(self, stored: Mapping[str, Any]) -> "Settings":
         """From what `plain` gave. What that lacks stays as it is here."""
-        settings = self.with_values(stored)
+        settings = replace(self.with_values(stored), pinned=stored.get("pinned", {}))
         return settings.with_graphs(**stored["graphs"]) if "graphs" in stored else settings
 
     def plain(self) -> dict[str, Any]:
         graphs = {"batch_sizes": self.batch_sizes, "padding": self.padding}
-        return {"graphs": graphs} | {knob.name: value for knob, value in self.items()}
+        pinned = {"pinned": dict(self.pinned)} if self.pinned else {}
+        return {"graphs": graphs} | {knob.name: value for knob, value in self.items()} | pinned
 
     def changes(self) -> dict[str, Any]:
-        """By config key: the graph list, and each knob that is not at its default."""
+        """By config key: the graph list, each knob that is not at its default, and what is pinned."""
         turned = {knob.key: value for knob, value in self.items() if not knob.is_default(value)}
+        turned |= self.pinned
         graphs = {"graphs.batch_sizes": self.batch_sizes, "graphs.padding": self.padding}
         return graphs | turned if self.has_graphs else turned
 

@@ -46,10 +46,9 @@ def settings_text(result: TuneResult, stored: StoredSettings) -> str:
         (knob, value) for knob, value in settings.in_effect() if not (knob.is_load or _is_of_graphs(knob))
     ]
     graphs = [f"graphs {graph_list(stored.graphs)}"] if settings.has_graphs else []
-    return (
-        "; ".join([*graphs, *(f"{knob.title} {as_shown(value)}" for knob, value in shown)])
-        or "the stock settings"
-    )
+    knobs = [f"{knob.title} {as_shown(value)}" for knob, value in shown]
+    pinned = [f"{key.rpartition('.')[2]} {as_shown(value)}" for key, value in settings.pinned.items()]
+    return "; ".join([*graphs, *knobs, *pinned]) or "the stock settings"
 
 
 def _is_of_graphs(knob: StudyKnob) -> bool:

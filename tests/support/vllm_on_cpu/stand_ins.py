@@ -1,11 +1,13 @@
 """Lets vLLM's ordinary wheel run on a CPU, by standing in for the compiled kernels that it lacks there."""
 
+import os
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 
 def platform():
-    return "vllm.platforms.cpu.CpuPlatform"
+    return os.environ.get("STAND_IN_PLATFORM", "vllm.platforms.cpu.CpuPlatform")
 
 
 def _store(key, value, keys, values, slots, *_, **__):

@@ -94,6 +94,51 @@ def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(a
     assert [(side["live"], side["starts"]) for side in sides] == [(False, 2)] * 2
 
 
+def with_graphs(*batch_limits):
+    """A batch limit of 3 gains, unless the graphs end at twice that, as they do by vLLM's own rule."""
+    effects = {"max-num-seqs=3": 0.3, "graph_tokens=6": 8}
+    space = f"+search.space.backend.args.max-num-seqs={json.dumps(batch_limits, separators=(',', ':'))}"
+    engine = [*started(step_s=1, effects=effects, release="0.26.0"), "+backend.env.MOCK_GRAPHS=1"]
+    return [*engine, *SMALL, space, "search.only_space=true"]
+
+
+def test_a_lower_batch_limit_is_exported_with_the_graphs_that_its_live_trial_had(ask, result, servetune):
+    arguments = [*with_graphs(3, 300), "search.study=mine", "search.trials=3"]
+    for out in ("first", "run"):  # the second only recalls the trials
+        ask("tune", *arguments, out=out)
+        found = result(out)
+        assert (found["verdict"], found["server_starts"], found["warnings"]) == ("improved", 5, [])
+        assert found["changes"]["flags"] == "--max-cudagraph-capture-size 512 --max-num-seqs 3"
+        assert {trial["max_batch"] for trial in found["trials"] if "pinned" in trial} == {3}
+        assert best(out)["args"] == {"max-num-seqs": 3, "max-cudagraph-capture-size": 512}
+    assert "max-num-seqs 3; max-cudagraph-capture-size 512" in Path("run/report.md").read_text()
+    assert "would capture fewer CUDA graphs" in Path("run/report.html").read_text()
+    assert servetune("export", "export.from=run", "export.target=vllm", "out=x").code == 0
+    assert "--max-cudagraph-capture-size 512" in Path("x/launch.sh").read_text()
+
+
+def test_the_graphs_are_those_of_the_server_that_was_started_with_room(ask, result):
+    ask("tune", *with_graphs(3, 16), "+backend.args.max-num-seqs=2", "search.trials=3")
+    assert result("run")["verdict"] == "improved"
+    assert best()["args"] == {"max-num-seqs": 3, "max-cudagraph-capture-size": 32}
+
+
+@pytest.mark.parametrize(
+    "graphs",
+    [
+        "+backend.args.compilation-config={cudagraph_capture_sizes:[4,512]}",
+        "+backend.args.max-cudagraph-capture-size=512",
+        "+backend.args.gear=1",
+    ],
+)
+def test_no_graph_flag_is_added_where_it_is_refused_or_changes_nothing(graphs, ask, result):
+    budget = "+search.space.backend.args.max-num-batched-tokens=[256]"
+    ask("tune", *with_graphs(200 if "gear" not in graphs else 300), budget, graphs, "search.trials=4")
+    found = result("run")
+    assert [(trial["live"], "pinned" in trial) for trial in found["trials"][1:]] == [(True, False)] * 3
+    assert "CUDA graphs" not in str(found["notes"])
+
+
 @pytest.mark.parametrize(
     ("release", "more", "said"),
     [

@@ -95,6 +95,9 @@ class ServerBackend(Backend):
     def refusal(self, config: Config) -> str | None:
         return self._flag_check(config).refusal(self._deployment(config))
 
+    def graph_tokens(self, config: Config) -> int | None:
+        return self._flag_check(config).graph_tokens(self._deployment(config))
+
     def _flag_check(self, config: Config) -> FlagCheck:
         key = config.backend.name, config.backend.command
         if key not in self._flag_checks:

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.backends.servers.dialects import DIALECTS
@@ -55,16 +56,23 @@ class FlagCheck:
 
     def refusal(self, deployment: Deployment) -> str | None:
         """None also if the engine cannot say."""
+        refusal = self._answer(deployment).get("refusal")
+        return refusal and masked(" ".join(refusal.split()))[:_LONGEST_REFUSAL].rstrip(".")
+
+    def graph_tokens(self, deployment: Deployment) -> int | None:
+        """None if the engine refuses the config, or cannot say."""
+        return self._answer(deployment).get("graph_tokens")
+
+    def _answer(self, deployment: Deployment) -> dict[str, Any]:
         if not (self._dialect.loads_our_plugin and self._flags and self._takes_questions):
-            return None
+            return {}
         with TemporaryDirectory(prefix="servetune-") as folder, suppress(WorkerFault):
             arguments = command_line(deployment, Path(folder))[len(start_words(deployment)) :]
             answer = self._worker.call(call_of(Dialogue.ask, json.dumps(arguments)), _LONGEST_WAIT_S)
             if answer:
-                refusal = json.loads(answer)
-                return refusal and masked(" ".join(refusal.split()))[:_LONGEST_REFUSAL].rstrip(".")
+                return dict(json.loads(answer))
         self._takes_questions = False
-        return None
+        return {}
 
     def _spelling(self, name: str) -> str:
         return name.replace("_", "-") if self._dialect.takes_underscores else name

@@ -8,6 +8,7 @@ from typing import Any
 
 from servetune.tuner.base.console import say
 from servetune.tuner.search.engine.gemm import OurGemm
+from servetune.tuner.search.engine.graph_limit import with_its_servers_graphs
 from servetune.tuner.search.engine.knobs import THRESHOLD_KNOB, has_an_idle_threshold
 from servetune.tuner.search.engine.starts import Starts
 from servetune.tuner.search.engine.ties import simplest_first
@@ -45,6 +46,8 @@ class EngineSearch(ServingSearch):
                 self.refused[settings] = refusal
                 say(f"Left out {settings}: {refusal}.")
             else:
+                server = self._starts.server_for(settings)
+                settings = with_its_servers_graphs(settings, job.config, server, job.backend)
                 yield f"trial {len(self.outcomes)}", settings
 
     def _on_the_baselines_server(self) -> Iterator[Settings]:

@@ -15,6 +15,7 @@ from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import EXPORTERS
 from servetune.tuner.exports.heads import Head
 from servetune.tuner.search.engine.gemm import OurGemm
+from servetune.tuner.search.engine.graph_limit import WHY_PINNED
 from servetune.tuner.search.engine.starts import Starts
 from servetune.tuner.search.engine.ties import simplest_first
 from servetune.tuner.search.engine.trials import EngineSearch
@@ -66,6 +67,8 @@ class EngineTuning(Tuning):
         job, search = self._job, self._job.config.search
         self.search.run(self.batches, ())
         self._warn_of_refused_choices()
+        if any(settings.pinned for settings in self.search.outcomes):
+            job.note(WHY_PINNED)
         if search.objective == "pareto":
             self.front = self._measure_front(is_shortlist=False)
         standings = self.standings

@@ -23,6 +23,7 @@ class StoredSettings(Stored):
     model_config = ConfigDict(extra="allow")
 
     graphs: GraphsConfig
+    pinned: dict[str, Any] | None = optional()  # by config key, so that a fresh start runs as it did
 
 
 class ScoredTrial(StoredSettings):
