@@ -11,7 +11,6 @@ from pathlib import Path
 
 import yaml
 
-H100_BYTES = 80 << 30
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 
 
