@@ -6,7 +6,9 @@ from contextlib import closing
 
 import torch
 
+from servetune.kernels.gemm.tiles import Tiles
 from servetune.runtime.base.errors import BadInput
+from servetune.runtime.engine.spec import EngineSpec
 from servetune.runtime.scheduling.pages import pages_for
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.services import EngineBenchService
@@ -16,7 +18,7 @@ from servetune.tuner.trials.trial import Progress, Trial
 from servetune.tuner.worker.clients import Server, run_clients
 from servetune.tuner.worker.fit import check_fit
 from servetune.tuner.worker.rank_group import RankGroup
-from servetune.tuner.worker.specs import engine_spec, open_source
+from servetune.tuner.worker.specs import Demand, open_source, role_specs
 
 
 class EngineBench(EngineBenchService):
@@ -24,14 +26,14 @@ class EngineBench(EngineBenchService):
         self._report = report
 
     def check(self, config: Config) -> None:
-        role = config.placements[0], engine_spec(config, _context(config))
+        role = config.placements[0], _spec(config)
         for quantization in config.bench.quantizations:
             check_fit(config.changed({"model.quantization": quantization}), [role])
 
     def run(self, trial: Trial) -> EngineSpeed:
         config, bench = trial.config, trial.config.bench
         on_gpu, role = config.device == "cuda", config.placements[0]
-        spec = engine_spec(config, _context(config), trial.tiles, samples=config.workload.temperature > 0)
+        spec = _spec(config, trial.tiles)
         started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
         with closing(RankGroup(config, role, self._report)) as ranks:
             weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
@@ -48,7 +50,7 @@ class EngineBench(EngineBenchService):
                     return EngineSpeed(*_speeds(server, config, self._report), weight_bytes, ready_s)
 
 
-def _context(config: Config) -> int:
+def _spec(config: Config, tiles: Tiles = ()) -> EngineSpec:
     bench, source = config.bench, open_source(config.model)
     context = max(bench.decode_prompt + bench.decode_outputs[1], bench.mixed_prompt + bench.mixed_output)
     if context > source.context_limit:
@@ -56,7 +58,9 @@ def _context(config: Config) -> int:
             f"bench: a request has {context} tokens, past the model's limit of {source.context_limit}. "
             "Lower bench.mixed_prompt, bench.decode_prompt or the outputs."
         )
-    return context
+    # No prompt is found again, so a prefix cache needs no room of its own.
+    demand = Demand(context, context - 1, samples=config.workload.temperature > 0, tokens=0)
+    return role_specs(config, demand, tiles).decoding
 
 
 def _speeds(server: Server, config: Config, report: Progress) -> tuple[dict[int, float], float]:

@@ -88,6 +88,26 @@ def test_the_prompts_time_cancels_out_of_a_decode_step(configs, checkpoints, mon
     assert speed.mixed_tok_s == pytest.approx(4 * 3 / (2 * 10.021))
 
 
+@pytest.mark.parametrize("caches", [False, True])
+def test_bench_engine_times_the_prefix_cache_and_never_hits_it(caches, configs, checkpoints, monkeypatch):
+    real_clients, hits = engine_bench.run_clients, []
+
+    def watched_clients(engine, conversations, concurrency, report):
+        records = real_clients(engine, conversations, concurrency, report)
+        hits.extend(record.cached_tokens for record in records)
+        if conversations[0].opening.max_tokens == 3:  # the last pass, whose last prompt is sent again
+            hits.append(real_clients(engine, conversations[-1:], 1, report)[0].cached_tokens)
+        return records
+
+    monkeypatch.setattr(engine_bench, "run_clients", watched_clients)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    model, cache = f"model.path={checkpoints('llama')}", f"kv.prefix_cache={caches}"
+    (config,) = configs(model, *SMALL_ENGINE_BENCH, "bench.decode_prompt=20", "kv.page_size=16", cache)
+    engine_bench.EngineBench(lambda _: None).run(Trial(config))
+    assert not any(hits[:-1])
+    assert (hits[-1] or 0) == (16 if caches else 0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "fragments"),
     [
