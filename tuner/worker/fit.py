@@ -1,6 +1,5 @@
 """Whether a config's layouts divide its model, and whether each rank's share fits. No weight is read."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ import torch
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.base import drafter_module
 from servetune.runtime.engine.spec import EngineSpec
-from servetune.runtime.kv.cache import KV_DTYPES, KVLayout
+from servetune.runtime.kv.cache import KV_DTYPES, KVLayout, available_bytes
 from servetune.runtime.kv.geometry import KVGeometry
 from servetune.runtime.models.base import Model
 from servetune.runtime.parallel.layout import Indivisible, Layout
@@ -91,15 +90,11 @@ def check_fit(config: Config, roles: Iterable[tuple[RolePlacement, EngineSpec | 
             f"{key}: this config needs {last.gpus.stop} GPUs, with {need} on each, and sees {visible}. "
             "Use fewer, or tune one rank's tiles with `bench gemm`."
         )
-    # Asking another GPU for its free memory would take some of it.
-    room = (
-        torch.cuda.get_device_properties(fullest).total_memory
-        if on_gpu
-        else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    )
-    if on_gpu and fullest == torch.cuda.current_device():
-        torch.cuda.empty_cache()
-        room = torch.cuda.mem_get_info()[0]
+    if on_gpu and fullest != torch.cuda.current_device():
+        # Asking another GPU for its free memory would take some of it.
+        room = torch.cuda.get_device_properties(fullest).total_memory
+    else:
+        room = available_bytes(torch.device("cuda", fullest) if on_gpu else torch.device("cpu"))
     if needed > room:
         raise BadInput(
             f"model.path: {config.model.path} needs {need} {'on each GPU' if on_gpu else 'of memory'}, "

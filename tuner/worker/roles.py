@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.runtime.disaggregated.roles import GenerationRole
+from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.runtime.engine.distributed import DistributedEngine
 from servetune.runtime.engine.loop import Engine
 from servetune.tuner.config.schema import Config
@@ -13,7 +15,7 @@ from servetune.tuner.worker.fit import Outline, check_fit
 from servetune.tuner.worker.handoff import ContextProcess
 from servetune.tuner.worker.rank import Rank
 from servetune.tuner.worker.rank_group import RankGroup
-from servetune.tuner.worker.specs import RoleSpecs, engine_type, generation_role_type
+from servetune.tuner.worker.specs import RoleSpecs, draft_spec, engine_type, generation_role_type
 
 AnyEngine = Engine | DistributedEngine | GenerationRole
 
@@ -36,6 +38,16 @@ class Roles:
         if config.arm.name == "disaggregated":
             with self._context_process.serving(specs.prefilling, engine_type(config)):
                 pass
+
+    def warnings(self, config: Config, context: int) -> Iterator[Notice]:
+        """On the loaded weights, for requests of up to `context` tokens."""
+        builder = self.ranks.own.builder
+        yield from builder.source.warnings()
+        drafter = builder.drafter(draft_spec(config.draft))
+        if drafter and context > drafter.context_limit:
+            yield head_context_warning(context, drafter.context_limit)
+        if any(role.layout.ep > 1 for role in config.placements) and not builder.source.has_experts:
+            yield RunWarning("no_effect", "The model has no experts, so ep has no effect.")
 
     def check_alive(self) -> None:
         """Raises WorkerFault if the context role has died. Call it only while `serving` is idle."""

@@ -1,21 +1,20 @@
 """The process that holds a server's engine."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.base.notices import Notice, RunWarning
-from servetune.runtime.drafts.head_keys import head_context_warning
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.scheduling.scheduler import reach
 from servetune.runtime.server.engine_loop import EngineLoop
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.loop import received_socket
 from servetune.tuner.processes.services import EngineService
 from servetune.tuner.worker.roles import Roles
-from servetune.tuner.worker.specs import Demand, draft_spec, open_source, role_specs
+from servetune.tuner.worker.specs import Demand, open_source, role_specs
 
 
 class ServerEngine(EngineService):
@@ -53,16 +52,6 @@ class ServerEngine(EngineService):
                     else ""
                 )
                 raise BadInput(f"{refusal}{hint}") from None
-            self._connection.send(("ready", list(_notices(config, roles, context))))
+            self._connection.send(("ready", list(roles.warnings(config, context))))
             with link:  # it closes first, so that clients hear of a fault before any clean-up
                 EngineLoop(engine, link).run(while_idle=roles.check_alive)
-
-
-def _notices(config: Config, roles: Roles, context: int) -> Iterator[Notice]:
-    builder = roles.ranks.own.builder
-    yield from builder.source.warnings()
-    drafter = builder.drafter(draft_spec(config.draft))
-    if drafter and context > drafter.context_limit:
-        yield head_context_warning(context, drafter.context_limit)
-    if any(role.layout.ep > 1 for role in config.placements) and not builder.source.has_experts:
-        yield RunWarning("no_effect", "The model has no experts, so ep has no effect.")

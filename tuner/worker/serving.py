@@ -8,9 +8,7 @@ from pathlib import Path
 import torch
 
 from servetune.kernels.gemm.routes import Gemm, GemmRoutes, TritonGemm, why_no_triton
-from servetune.runtime.base.notices import RunWarning
 from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
-from servetune.runtime.drafts.head_keys import head_context_warning
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
 from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
@@ -38,7 +36,6 @@ from servetune.tuner.worker.rank_group import RankGroup
 from servetune.tuner.worker.roles import Roles
 from servetune.tuner.worker.specs import (
     Demand,
-    draft_spec,
     engine_spec,
     engine_type,
     open_source,
@@ -89,19 +86,13 @@ class Serving:
 
     def describe(self) -> Loaded:
         config, source, model = self._config, self._source, self.ranks.own.builder.model
-        builder = self.ranks.own.builder
         notes = [
             *self._workload_notices,
             *unapplied_settings(self._conversations, source.tokenizer is not None),
             *self._probes.notices,
             *source.warnings(),
-            *builder.source.warnings(),
+            *self._roles.warnings(config, self._demand.context),
         ]
-        drafter = builder.drafter(draft_spec(config.draft))
-        if drafter and self._demand.context > drafter.context_limit:
-            notes.append(head_context_warning(self._demand.context, drafter.context_limit))
-        if any(role.layout.ep > 1 for role in config.placements) and not source.has_experts:
-            notes.append(RunWarning("no_effect", "The model has no experts, so ep has no effect."))
         return Loaded(
             tuple(model.gemms().items()),
             why_no_triton(model.dtype, model.device),
