@@ -2,8 +2,8 @@
 
 usage: python tests/benchmarks/live_against_restarts.py STUDY_FOLDER [COUNT]
 
-It measures COUNT of the live trials again, four by default, each on a start of its own. They are the best
-ones, among which the winner is decided, and the worst, which shows whether a loss is foretold too.
+It measures COUNT of the live trials again, four by default, each on a start of its own. They are the worst,
+which shows whether a loss is foretold too, and then the best ones, among which the winner is decided.
 """
 
 import json
@@ -53,20 +53,21 @@ def main(folder, count="4"):
     live = [trial for trial in result.trials if isinstance(trial, ScoredTrial) and trial.live]
     if len(live) < int(count):
         sys.exit(f"The study has only {len(live)} live trials.")
-    live.sort(key=lambda trial: trial.metrics[objective], reverse=True)
+    live.sort(key=lambda trial: trial.metrics[objective])
 
-    print(f"| settings | live {objective} | fresh | live over fresh | live, s | fresh, s |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(f"| settings | live {objective} | fresh | live over fresh | TPOT p50, ms | live, s | fresh, s |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     fresh = []
-    for trial in [*live[: int(count) - 1], live[-1]]:
+    for trial in [live[0], *live[len(live) - int(count) + 1 :]]:
         settings, estimate = result.settings_of(trial), trial.metrics[objective]
         metrics, took_s = measure_fresh(study, result, settings)
         fresh.append(metrics[objective])
         error = f"{estimate / fresh[-1] - 1:+.1%}" if fresh[-1] else ""
-        figures = f"{estimate:.2f} | {fresh[-1]:.2f} | {error} | {trial.took_s:.0f} | {took_s:.0f}"
+        tpot = " and ".join(f"{each['tpot_ms_p50']:.1f}" for each in (trial.metrics, metrics))
+        figures = f"{estimate:.2f} | {fresh[-1]:.2f} | {error} | {tpot} | {trial.took_s:.0f} | {took_s:.0f}"
         print(f"| {settings} | {figures} |", flush=True)
     print(
-        f"On fresh starts, the best live trial is {1 - fresh[0] / max(fresh):.1%} behind the best of these."
+        f"On fresh starts, the best live trial is {1 - fresh[-1] / max(fresh):.1%} behind the best of these."
     )
 
 
