@@ -82,6 +82,7 @@ def test_lm_eval_scores_and_generates_as_its_transformers_backend_does(server, t
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
 def test_guidellm_measures_it(server, tmp_path, route):
+    tokens_before = server.metric("generation_tokens_total")
     run(
         *(
             "guidellm",
@@ -97,5 +98,7 @@ def test_guidellm_measures_it(server, tmp_path, route):
     (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     requests = benchmark["requests"]
     assert not requests["errored"]
-    assert [request["output_tokens"] for request in requests["successful"]] == [8] * 6
+    assert server.metric("generation_tokens_total") - tokens_before == 8 * 6
+    # GuideLLM 0.8 signals its shutdown before it queues the last result, which its report may then lack.
+    assert [request["output_tokens"] for request in requests["successful"]] in ([8] * 6, [8] * 5)
     assert all(0 < r["time_to_first_token_ms"] < 1e3 * r["request_latency"] for r in requests["successful"])
