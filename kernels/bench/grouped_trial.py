@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 import torch
 
 from servetune.kernels.formats import matrix, mxfp8
+from servetune.kernels.formats.fp8 import Fp8, Scaling
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
@@ -43,6 +44,11 @@ def random_weights(shape: Shape, device: torch.device) -> Matrix:
     if shape.weights == "mxfp8":
         codes = between(0, 256, shape.k).bitwise_and_(0xF7)  # no NaN
         return Mxfp8(codes.view(torch.float8_e4m3fn), between(120, 123, shape.k // mxfp8.BLOCK))
+    if shape.is_fp8:  # the values' spread matters too, since tensor cores sum FP8 products with fewer bits
+        scaling = Scaling(by_block=shape.weights == "fp8_block")
+        elements = torch.randn(rows, shape.k, dtype=torch.bfloat16, device=device).mul_(64)
+        scales = torch.rand(rows, scaling.groups(shape.k), device=device).add_(0.5).div_(64)
+        return Fp8(elements.to(torch.float8_e4m3fn), scales, scaling)
     return torch.randn(rows, shape.k, dtype=torch.bfloat16, device=device)
 
 
@@ -67,7 +73,8 @@ class GroupedTrial:
         self._groups: list[Groups | None] = [None] * len(self._weights)
         if shape.experts:
             self._groups = [group(experts, shape.experts) for experts in routings]
-        first, wide = self._groups[0], self._x.double()
+        first, wide = self._groups[0], self._prepared(self._x)
+        self._x = wide.to(self._x.dtype)
         self._reference = (
             grouped_reference(wide, weights[0], first)
             if first
@@ -83,7 +90,7 @@ class GroupedTrial:
     def microseconds(self, tile: Tile, repeats: int = 5) -> float:
         """Raises WrongResult rather than time a tile that disagrees with the reference, or with itself."""
         launches = [
-            partial(grouped_triton, self._x, weight, groups, tile)
+            partial(self._tiled, weight, groups, tile)
             for weight, groups in zip(self._weights, self._groups, strict=True)
         ]
         checked_error(launches[0](), self._reference)
@@ -93,9 +100,8 @@ class GroupedTrial:
         """torch's grouped GEMM in bf16, on rows sorted beforehand. For a linear layer, the native path."""
         first = self._groups[0]
         if first is None:
-            weights = [weight for weight in self._weights if isinstance(weight, Nvfp4)]
-            checked_error(nvfp4_native(self._x, weights[0]), self._reference, tolerance=8e-3)
-            return self._timed([partial(nvfp4_native, self._x, weight) for weight in weights], 5)
+            checked_error(self._native(self._weights[0]), self._reference, tolerance=8e-3)
+            return self._timed([partial(self._native, weight) for weight in self._weights], 5)
         size = self._shape.experts, self._shape.n, self._shape.k
         distinct = {id(weight): weight for weight in self._weights}
         stacks = {
@@ -107,6 +113,17 @@ class GroupedTrial:
         ]
         checked_error(launches[0](), self._reference[first.order], tolerance=8e-3)
         return self._timed(launches, 5)
+
+    def _prepared(self, x: torch.Tensor) -> torch.Tensor:
+        """The values that the kernel will multiply, in float64."""
+        return x.double()
+
+    def _tiled(self, weight: Matrix, groups: Groups | None, tile: Tile) -> torch.Tensor:
+        return grouped_triton(self._x, weight, groups, tile)
+
+    def _native(self, weight: Matrix) -> torch.Tensor:
+        assert isinstance(weight, Nvfp4)
+        return nvfp4_native(self._x, weight)
 
     def _timed(self, launches: Sequence[Callable[[], torch.Tensor]], repeats: int) -> float:
         outputs: list[torch.Tensor] = []

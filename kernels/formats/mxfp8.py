@@ -82,12 +82,16 @@ def quantize_reference(x: torch.Tensor) -> Mxfp8:
 
 
 def widen_reference(matrix: Mxfp8, dtype: torch.dtype) -> torch.Tensor:
-    # torch's own FP8 cast is not vectorised on the CPU; a table of byte pairs is several times faster.
-    pairs = matrix.elements.view(torch.uint16).flatten().int()
-    values = _pair_values(pairs.device).index_select(0, pairs).view(torch.float32)
+    values = element_values(matrix.elements)
     scales = matrix.scales.view(torch.float8_e8m0fnu).float()
     exact = values.to(torch.promote_types(dtype, torch.float32)).view(*scales.shape, BLOCK)
     return exact.mul_(scales[..., None]).view(matrix.shape).to(dtype)
+
+
+def element_values(elements: torch.Tensor) -> torch.Tensor:
+    """torch's own FP8 cast is not vectorised on the CPU; a table of byte pairs is several times faster."""
+    pairs = elements.view(torch.uint16).flatten().int()
+    return _pair_values(pairs.device).index_select(0, pairs).view(torch.float32).view(elements.shape)
 
 
 @cache

@@ -28,19 +28,33 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True)
+class KVScales:
+    """Keys and values are cached divided by these. The queries come out multiplied by the keys' scales."""
+
+    keys: torch.Tensor  # float32 [KV heads]
+    values: torch.Tensor
+
+    def restored(self, attended: torch.Tensor) -> torch.Tensor:
+        """Of attention's result, [tokens, heads, dim], in place."""
+        attended.unflatten(1, (len(self.values), -1)).mul_(self.values[:, None, None])
+        return attended
+
+
 def rope_and_store(
     qkv: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor | None,
     places: TokenPlaces,
     norms: HeadNorms | None,
+    scales: KVScales | None = None,
 ) -> torch.Tensor:
     """Writes keys and values, [pages, page size, KV heads, dim], and returns [tokens, heads, dim] queries.
 
     An indexer has no values, in its projection or in its cache.
     """
     apply = rope_and_store_triton if qkv.is_cuda else rope_and_store_reference
-    return apply(qkv, keys, values, places, norms)
+    return apply(qkv, keys, values, places, norms, scales)
 
 
 def rope_and_store_reference(
@@ -49,6 +63,7 @@ def rope_and_store_reference(
     values: torch.Tensor | None,
     places: TokenPlaces,
     norms: HeadNorms | None,
+    scales: KVScales | None = None,
 ) -> torch.Tensor:
     kv_heads, dim = keys.shape[2:]
     heads = qkv.view(len(qkv), -1, dim).float()
@@ -56,6 +71,9 @@ def rope_and_store_reference(
     q, k, v = heads.split([heads.shape[1] - kv_heads - value_heads, kv_heads, value_heads], dim=1)
     if norms:
         q, k = rms_norm_reference(q, norms.query, norms.eps), rms_norm_reference(k, norms.key, norms.eps)
+    if scales:
+        q = q * scales.keys.repeat_interleave(q.shape[1] // kv_heads)[:, None]
+        k, v = k / scales.keys[:, None], v / scales.values[:, None]
 
     def rotate(x: torch.Tensor) -> torch.Tensor:
         cos, sin, turned = places.cos[:, None], places.sin[:, None], places.cos.shape[1]
@@ -74,6 +92,7 @@ def rope_and_store_triton(
     values: torch.Tensor | None,
     places: TokenPlaces,
     norms: HeadNorms | None,
+    scales: KVScales | None = None,
 ) -> torch.Tensor:
     kv_heads, dim = keys.shape[2:]
     group = qkv.shape[1] // dim // kv_heads - (1 if values is None else 2)
@@ -81,6 +100,7 @@ def rope_and_store_triton(
     _rope_and_store_kernel[(len(qkv), kv_heads)](
         *(qkv.contiguous(), queries, keys, values, places.cos, places.sin, places.pages, places.offsets),
         *((norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)),
+        *((scales.keys, scales.values) if scales else (None, None)),
         PAGE_STRIDE=keys.stride(0),
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -107,6 +127,8 @@ def _rope_and_store_kernel(
     query_gain: tl.tensor,
     key_gain: tl.tensor,
     eps: float,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -143,6 +165,9 @@ def _rope_and_store_kernel(
         query_gains = _load_halves(query_gain + channel, live, apart)
         key_gains = _load_halves(key_gain + channel, live, apart)
         query, key = _normed(query, query_gains, eps, DIM), _normed(key, key_gains, eps, DIM)
+    if key_scales is not None:
+        of_keys, of_values = tl.load(key_scales + kv_head), tl.load(value_scales + kv_head)
+        query, key, value = _times(query, of_keys), _times(key, 1 / of_keys), _times(value, 1 / of_values)
     target = queries + token * (KV_HEADS * GROUP * DIM) + query_heads
     _store_halves(target, _rotated(query, cos, sin), in_group, apart)
     _store_halves(keys + place, _rotated(key, cos, sin), live, apart)
@@ -163,6 +188,11 @@ def _normed(
     low, high = halves
     inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
     return low * (inverse_rms * gains[0]), high * (inverse_rms * gains[1])
+
+
+@triton.jit
+def _times(halves: tl.tensor, factor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return halves[0] * factor, halves[1] * factor
 
 
 @triton.jit

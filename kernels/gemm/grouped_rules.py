@@ -16,7 +16,7 @@ _MOST_DIRECT_BYTES = 512  # of a row, that a thread's registers hold at once
 
 
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
-    rows = _block_m(shape)
+    rows = rows_for_an_expert(shape)
     columns = 128 if gpu.shared_bytes > 192 << 10 else 64
     if rows <= 16 and shape.weights == "nvfp4" and _suits_direct(shape, gpu):
         unroll = next(steps for steps in (4, 3, 2, 1) if shape.steps % steps == 0)
@@ -30,7 +30,7 @@ def default_tile(shape: Shape, gpu: Gpu) -> Tile:
 
 
 def candidates(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    rows = _block_m(shape)
+    rows = rows_for_an_expert(shape)
     heights = [height for height in (rows // 2, rows, 2 * rows) if 8 <= height <= 128]
     designs: tuple[Design, ...] = ("direct", "skinny", "widen")
     for design, block_m, (block_n, warps), unroll, split_k, stages in itertools.product(
@@ -52,7 +52,7 @@ def candidates(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
 
 
 def unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
-    needs = {"an MXFP8 linear layer": tile.design in ("direct", "skinny", "widen")}
+    needs = {"other weights than these": tile.design in ("direct", "skinny", "widen")}
     if tile.design == "direct":
         step_bytes = 64 if shape.weights == "nvfp4" else 128
         needs |= {
@@ -75,7 +75,7 @@ def shared_bytes(tile: Tile, shape: Shape) -> int:
     return (weights + 2 * step * tile.block_m) * tile.unroll * tile.stages + widened
 
 
-def _block_m(shape: Shape) -> int:
+def rows_for_an_expert(shape: Shape) -> int:
     """Room for twice an expert's even share, since routing is uneven. Past 64, padding costs more."""
     share = shape.pairs / max(shape.experts, 1)
     wanted = math.ceil(max(min(2 * share, 64), share) if shape.experts else share)

@@ -11,15 +11,16 @@ _PACKAGE = "servetune.kernels"
 _LAUNCHERS = {
     "gemm_kernel": ("servetune.kernels.gemm.dense", "gemm_triton"),
     "grouped_kernel": ("servetune.kernels.gemm.grouped", "grouped_triton"),
+    "fp8_kernel": ("servetune.kernels.gemm.fp8.launch", "fp8_tiled"),
 }
 KERNEL_NAMES = tuple(_LAUNCHERS)
 # Format 1 named both kernels by the bytes of their files. A kernel keeps that name, and with it all that
 # users have stored, until a change of its code can change a tile's time.
-_FORMAT_1_NAMES = {"70471a5879b5": "150d0c720f60", "667b4e43f5b9": "150d0c720f60"}
+_FORMAT_1_NAMES = {"70471a5879b5": "150d0c720f60", "13146c1e5ff1": "150d0c720f60"}
 
 
 def kernel_of(shape: Shape) -> str:
-    return "grouped_kernel" if shape.is_grouped else "gemm_kernel"
+    return "fp8_kernel" if shape.is_fp8 else "grouped_kernel" if shape.is_grouped else "gemm_kernel"
 
 
 @cache

@@ -9,6 +9,7 @@ import triton
 
 from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
+from servetune.kernels.gemm.fp8 import launch as fp8
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.shapes.gemm import Shape
 
@@ -20,4 +21,4 @@ def precompile(tiles: Iterable[tuple[Shape, Tile]], device: torch.device) -> Non
         triton.AsyncCompileMode(threads, ignore_errors=True),
     ):
         for shape, tile in tiles:
-            (grouped if shape.is_grouped else gemm).compile_tile(shape, tile, device)
+            (fp8 if shape.is_fp8 else grouped if shape.is_grouped else gemm).compile_tile(shape, tile, device)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from servetune.kernels.formats.matrix import Matrix
+from servetune.kernels.formats.fp8 import Fp8
+from servetune.kernels.formats.fp8_input import Fp8Input, quantize_input
+from servetune.kernels.formats.matrix import Matrix, format_of
 from servetune.kernels.formats.mxfp8 import Mxfp8, round_trip
 from servetune.kernels.formats.nvfp4 import Nvfp4
 from servetune.kernels.fused.routing import Groups
 from servetune.kernels.gemm.checks import default_tiles_fault
 from servetune.kernels.gemm.dense import gemm_native, gemm_triton
+from servetune.kernels.gemm.fp8.launch import fp8_native, fp8_reference, fp8_tiled
 from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
 from servetune.kernels.gemm.grouped_rules import FLOAT32_TILE
 from servetune.kernels.gemm.rules import default_tile
@@ -28,6 +31,9 @@ class NativeGemm:
         if isinstance(weight, Nvfp4):
             return nvfp4_native(x, weight)
         return gemm_native(x, weight, "bf16" if rounded else self.activations)
+
+    def in_fp8(self, x: Fp8Input, weight: Fp8) -> torch.Tensor:
+        return fp8_native(x, weight)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,10 @@ class TritonGemm:
         ready = rounded and tile.design not in FP8_DESIGNS
         return gemm_triton(x, weight, "bf16" if ready else self.activations, tile)
 
+    def in_fp8(self, x: Fp8Input, weight: Fp8) -> torch.Tensor:
+        n, k = weight.shape
+        return fp8_tiled(x, weight, None, self.launching(Shape(len(x), n, k, format_of(weight))))
+
 
 Gemm = NativeGemm | TritonGemm
 
@@ -67,6 +77,8 @@ def tile_on_gpu(gemm: Gemm, shape: Shape, device: torch.device) -> Tile | None:
 
 
 def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, shape: Shape) -> torch.Tensor:
+    if isinstance(weight, Fp8):
+        return _expert_gemm_in_fp8(gemm, quantize_input(x, weight.scaling), weight, groups, shape)
     x = round_trip(x) if gemm.activations == shape.weights == "mxfp8" else x
     if not x.is_cuda:
         return grouped_reference(x, weight, groups)
@@ -74,6 +86,14 @@ def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, sha
         return grouped_triton(x, weight, groups, gemm.launching(shape))
     tile = tile_on_gpu(gemm, shape, x.device) if x.dtype == torch.bfloat16 else None
     return grouped_triton(x, weight, groups, tile or FLOAT32_TILE)
+
+
+def _expert_gemm_in_fp8(gemm: Gemm, x: Fp8Input, weight: Fp8, groups: Groups, shape: Shape) -> torch.Tensor:
+    if not x.elements.is_cuda:
+        return fp8_reference(x, weight, groups, torch.float32).to(x.dtype)
+    if isinstance(gemm, TritonGemm):
+        return fp8_tiled(x, weight, groups, gemm.launching(shape))
+    return fp8_tiled(x, weight, groups, default_tile(shape, describe_gpu(x.elements.device)))
 
 
 @dataclass(frozen=True)

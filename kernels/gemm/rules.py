@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from typing import Protocol
 
 from servetune.kernels.gemm import grouped_rules
+from servetune.kernels.gemm.fp8 import rules as fp8_rules
 from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Design, Tile
 from servetune.kernels.launch.gpu import Gpu
 from servetune.kernels.shapes.gemm import Activations, Shape
@@ -17,11 +19,19 @@ _MOST_SPLITS = 8
 _SMALL_WEIGHT = 8 << 20
 
 
+class _Rules(Protocol):
+    def default_tile(self, shape: Shape, gpu: Gpu) -> Tile: ...
+    def candidates(self, shape: Shape, gpu: Gpu) -> Iterator[Tile]: ...
+    def unmet_need(self, tile: Tile, shape: Shape, gpu: Gpu) -> str | None: ...
+    def shared_bytes(self, tile: Tile, shape: Shape) -> int: ...
+
+
 def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
     """The tiles worth trying, the default first. Each is right at every M; they are sized for this one."""
+    rules = _other_rules(shape)
     others = (
-        grouped_rules.candidates(shape.bucket(), gpu)
-        if shape.is_grouped
+        rules.candidates(shape.bucket(), gpu)
+        if rules
         else [*_hopper_tiles(shape, gpu), *_portable_tiles(shape, gpu)]
     )
     tiles = dict.fromkeys([default_tile(shape, gpu), *others])
@@ -32,8 +42,8 @@ def legal_tiles(shape: Shape, activations: Activations, gpu: Gpu) -> list[Tile]:
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     """A rule that needs no measurement."""
     shape = shape.bucket()
-    if shape.is_grouped:
-        return grouped_rules.default_tile(shape, gpu)
+    if rules := _other_rules(shape):
+        return rules.default_tile(shape, gpu)
     return _hopper_default(shape, gpu) if _suits_hopper_designs(shape, gpu) else _portable_default(shape, gpu)
 
 
@@ -46,7 +56,8 @@ def why_illegal(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) ->
         return "block_m (4 to 256), block_n (16 to 256) and warps (1 to 16) must be powers of two"
     if tile.design in FP8_DESIGNS and activations != "mxfp8":
         return f"the {tile.design} design needs MXFP8 activations"
-    if need := (grouped_rules.unmet_need if shape.is_grouped else _unmet_need)(tile, shape, gpu):
+    rules = _other_rules(shape)
+    if need := (rules.unmet_need if rules else _unmet_need)(tile, shape, gpu):
         return f"the {tile.design} design needs {need}"
     if shape.steps % tile.unroll or shape.steps // tile.unroll < tile.split_k:
         return f"K has {shape.steps} steps, which this unroll and split_k do not share out"
@@ -59,8 +70,8 @@ def why_illegal(tile: Tile, shape: Shape, activations: Activations, gpu: Gpu) ->
 
 def shared_bytes(tile: Tile, shape: Shape) -> int:
     """About what the kernel takes, and no less."""
-    if shape.is_grouped:
-        return grouped_rules.shared_bytes(tile, shape)
+    if rules := _other_rules(shape):
+        return rules.shared_bytes(tile, shape)
     columns = _columns(tile, shape)
     input_bytes = columns * (1 if tile.design in FP8_DESIGNS else 2)
     step_bytes = 32 * shape.word * (tile.block_n + input_bytes) + 4 * tile.block_n
@@ -70,12 +81,20 @@ def shared_bytes(tile: Tile, shape: Shape) -> int:
     return (step_bytes + 4 * columns) * tile.unroll * tile.stages + widened_bytes
 
 
+def _other_rules(shape: Shape) -> _Rules | None:
+    """None for an MXFP8 linear layer, whose rules are below."""
+    return fp8_rules if shape.is_fp8 else grouped_rules if shape.is_grouped else None
+
+
 def _columns(tile: Tile, shape: Shape) -> int:
     return tile.block_m * (shape.word if tile.design == "diagonal" else 1)
 
 
 def _unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
-    needs = {"experts or NVFP4 weights": tile.design != "direct"}
+    needs = {
+        "experts or NVFP4 weights": tile.design != "direct",
+        "FP8 weights": tile.design not in ("plain", "vendor"),
+    }
     if tile.design == "diagonal":
         needs = {"FP8 tensor cores": gpu.capability >= 89}
     elif tile.design == "scaled":

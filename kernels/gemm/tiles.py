@@ -6,7 +6,7 @@ from typing import Literal
 from servetune.kernels.launch.gpu import Gpu
 from servetune.kernels.shapes.gemm import Shape
 
-Design = Literal["widen", "skinny", "diagonal", "scaled", "ring", "stream", "direct"]
+Design = Literal["widen", "skinny", "diagonal", "scaled", "ring", "stream", "direct", "plain", "vendor"]
 FP8_DESIGNS = ("diagonal", "scaled")  # they multiply MXFP8 activations as they are
 HOPPER_DESIGNS = ("ring", "stream")  # one kernel, with K split by tile or over the whole GPU
 
@@ -22,6 +22,8 @@ class Tile:
     stages: int
 
     def __str__(self) -> str:
+        if self.design == "vendor":
+            return self.design
         return (
             f"{self.design} {self.block_m}x{self.block_n} u{self.unroll} "
             f"k{self.split_k} w{self.warps} s{self.stages}"

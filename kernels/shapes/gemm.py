@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Activations = Literal["bf16", "mxfp8"]
-Quantization = Literal["none", "mxfp8", "nvfp4"]  # of a model
-Format = Literal["bf16", "mxfp8", "nvfp4"]  # of weights; "bf16" stands for the model's own dtype
+Quantization = Literal["none", "fp8", "mxfp8", "nvfp4"]  # of a model
+# Of weights. "bf16" stands for the model's own dtype. FP8 has a scale for each row, or for each block.
+Format = Literal["bf16", "fp8", "fp8_block", "mxfp8", "nvfp4"]
 
 _SMALLEST_BUCKET = 8
+_BYTES_IN_32 = {"bf16": 64, "fp8": 32, "fp8_block": 33, "mxfp8": 33, "nvfp4": 18}  # with their scales
 
 
 @dataclass(frozen=True, order=True)
@@ -27,7 +29,7 @@ class Shape:
     @property
     def matrix_name(self) -> str:
         routed = f" x{self.experts} experts, {self.picks:g} picked" if self.experts else ""
-        return f"N={self.n} K={self.k}" + (f" {self.weights}{routed}" if self.is_grouped else "")
+        return f"N={self.n} K={self.k}" + ("" if self.is_mxfp8_layer else f" {self.weights}{routed}")
 
     def at(self, m: int) -> "Shape":
         """The same weights under other rows. At M=1, a shape stands for its weights."""
@@ -38,9 +40,17 @@ class Shape:
         return self.at(max(_SMALLEST_BUCKET, 1 << (self.m - 1).bit_length()))
 
     @property
+    def is_mxfp8_layer(self) -> bool:
+        return self.weights == "mxfp8" and not self.experts
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.weights in ("fp8", "fp8_block")
+
+    @property
     def is_grouped(self) -> bool:
-        """The grouped kernel runs all but MXFP8 linear layers."""
-        return bool(self.experts) or self.weights != "mxfp8"
+        """The grouped kernel runs what the other two do not."""
+        return not (self.is_mxfp8_layer or self.is_fp8)
 
     @property
     def word(self) -> int:
@@ -64,4 +74,4 @@ class Shape:
 
     @property
     def matrix_bytes(self) -> int:
-        return self.n * self.k * {"bf16": 64, "mxfp8": 33, "nvfp4": 18}[self.weights] // 32
+        return self.n * self.k * _BYTES_IN_32[self.weights] // 32

@@ -51,8 +51,11 @@ class EngineBuilder:
         return self._drafters[spec]
 
     def gemms(self, spec: GemmSpec) -> GemmRoutes:
-        model = self.model
-        return route_gemms(spec.backend, spec.activations, dict(spec.tiles), model.dtype, model.device)
+        model, backend = self.model, spec.backend
+        # The vendor's kernel is one of FP8's tiles, so those serve every step.
+        if backend == "auto" and any(shape.is_fp8 for shape in model.gemms()):
+            backend = "triton"
+        return route_gemms(backend, spec.activations, dict(spec.tiles), model.dtype, model.device)
 
     def kv_layout(self, spec: EngineSpec) -> KVLayout:
         drafter, ranks = self.drafter(spec.draft), self.model.ranks

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from servetune.kernels.formats.fp8 import Fp8, Scaling
+from servetune.kernels.formats.fp8_input import Fp8Input, quantize_input
 from servetune.kernels.formats.matrix import Matrix, format_of, widened
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.gemm.dense import gemm_dense
@@ -12,6 +14,8 @@ from servetune.kernels.gemm.routes import Gemm
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.parallel.layout import Cut
 from servetune.runtime.parallel.ranks import Ranks
+
+Input = torch.Tensor | Fp8Input  # the second only for a layer that has an `fp8_scaling`
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,14 @@ class Linear:
         """If so, the op that makes the input can round it, which saves a kernel."""
         return gemm.activations == "mxfp8" and all(isinstance(weight, Mxfp8) for weight in self.weights)
 
-    def __call__(self, x: torch.Tensor, gemm: Gemm, rounded: bool = False) -> torch.Tensor:
-        parts = [
-            gemm_dense(x, weight) if isinstance(weight, torch.Tensor) else gemm(x, weight, rounded)
-            for weight in self.weights
-        ]
+    @property
+    def fp8_scaling(self) -> Scaling | None:
+        """With one, the op that makes the input can quantise it, which saves a kernel."""
+        first, *others = self.weights
+        return first.scaling if isinstance(first, Fp8) and not others else None
+
+    def __call__(self, x: Input, gemm: Gemm, rounded: bool = False) -> torch.Tensor:
+        parts = [_product(x, weight, gemm, rounded) for weight in self.weights]
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         out = self.combine(out) if self.combine else out
         return out if self.bias is None else out.add_(self.bias)
@@ -43,6 +50,13 @@ class Linear:
     def gemms(self) -> Iterator[Shape]:
         quantized = (weight for weight in self.weights if not isinstance(weight, torch.Tensor))
         return (Shape(1, weight.shape[0], weight.shape[1], format_of(weight)) for weight in quantized)
+
+
+def _product(x: Input, weight: Matrix, gemm: Gemm, rounded: bool) -> torch.Tensor:
+    if isinstance(weight, Fp8):
+        return gemm.in_fp8(x if isinstance(x, Fp8Input) else quantize_input(x, weight.scaling), weight)
+    assert isinstance(x, torch.Tensor)
+    return gemm_dense(x, weight) if isinstance(weight, torch.Tensor) else gemm(x, weight, rounded)
 
 
 @dataclass(frozen=True)

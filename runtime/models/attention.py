@@ -9,12 +9,13 @@ import torch
 
 from servetune.kernels.attention.paged import PagedRows, paged_attention
 from servetune.kernels.attention.sparse import Index, Sparsity, Tokens, sparse_attention
-from servetune.kernels.fused.rope import HeadNorms, TokenPlaces, rope_and_store
+from servetune.kernels.formats.fp8 import Scaling
+from servetune.kernels.fused.rope import HeadNorms, KVScales, TokenPlaces, rope_and_store
 from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import INDEX
-from servetune.runtime.linear.layers import Linear
+from servetune.runtime.linear.layers import Input, Linear
 from servetune.runtime.weights.shards import Weights
 
 
@@ -59,7 +60,7 @@ class Indexer:
     sparsity: Sparsity
     layer: int  # in its own KV group, which is paged as the target's is
 
-    def __call__(self, normed: torch.Tensor, step: Step) -> Index:
+    def __call__(self, normed: Input, step: Step) -> Index:
         (keys,) = step.kv.layer(INDEX, self.layer)
         queries = rope_and_store(self.projection(normed, step.gemm), keys, None, step.places, self.norms)
         return Index(queries, keys, self.sparsity)
@@ -71,23 +72,34 @@ class Attention:
     head_norms: HeadNorms | None
     out: Linear
     layer: int
+    kv_scales: KVScales | None = None
     indexer: Indexer | None = None
 
     def takes_mxfp8(self, gemm: Gemm) -> bool:
         return self.qkv.takes_mxfp8(gemm) and not self.indexer
 
-    def __call__(self, normed: torch.Tensor, step: Step) -> torch.Tensor:
+    @property
+    def fp8_scaling(self) -> Scaling | None:
+        return None if self.indexer else self.qkv.fp8_scaling
+
+    def __call__(self, normed: Input, step: Step) -> torch.Tensor:
         """`normed` is rounded already if this takes MXFP8."""
         gemm, (keys, values) = step.gemm, step.kv.layer(step.group, self.layer)
         projected = self.qkv(normed, gemm, self.takes_mxfp8(gemm))
-        queries = rope_and_store(projected, keys, values, step.places, self.head_norms)
-        rounded = self.out.takes_mxfp8(gemm)
+        scales = self.kv_scales if keys.dtype == torch.float8_e4m3fn else None
+        queries = rope_and_store(projected, keys, values, step.places, self.head_norms, scales)
+        rounded = self.out.takes_mxfp8(gemm) and not scales
         if self.indexer:
             tokens, index = Tokens(step.batch.row, step.batch.positions), self.indexer(normed, step)
             attended = sparse_attention(queries, keys, values, step.rows, tokens, index, rounded)
         else:
             attended = paged_attention(queries, keys, values, step.rows, rounded)
+        attended = scales.restored(attended) if scales else attended
         return self.out(attended.flatten(1), gemm, rounded)
+
+
+def load_kv_scales(config: Any, weights: Weights, prefix: str) -> KVScales | None:
+    return weights.kv_scales(prefix, weights.ranks.kv_heads(config.num_key_value_heads))
 
 
 def load_projections(

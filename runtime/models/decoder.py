@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from servetune.kernels.fused.norm import add_rms_norm
+from servetune.kernels.fused.norm import add_rms_norm, add_rms_norm_to_fp8
 from servetune.kernels.gemm.routes import Gemm
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.kv.batch import Batch
 from servetune.runtime.kv.cache import KVCache
 from servetune.runtime.kv.geometry import TARGET, KVGeometry
+from servetune.runtime.linear.layers import Input
 from servetune.runtime.models.attention import Attention, Step, head_dim, rope_frequencies
 from servetune.runtime.models.mlp import Experts, Mlp
 from servetune.runtime.weights.shards import Weights
@@ -27,14 +28,26 @@ class Layer:
     eps: float
 
     def __call__(
-        self, residual: torch.Tensor, normed: torch.Tensor, step: Step
+        self, residual: torch.Tensor, normed: Input, step: Step
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The residual after attention, and the MLP's update, which the next norm adds to it."""
-        rounded = self.mlp.takes_mxfp8(step.gemm)
-        residual, normed = add_rms_norm(
-            residual, self.attention(normed, step), self.mlp_norm, self.eps, rounded
-        )
-        return residual, self.mlp(normed, step, rounded)
+        update = self.attention(normed, step)
+        residual, normed = _normed_for(self.mlp, step.gemm, residual, update, self.mlp_norm, self.eps)
+        return residual, self.mlp(normed, step, self.mlp.takes_mxfp8(step.gemm))
+
+
+def _normed_for(
+    sublayer: Attention | Mlp | Experts,
+    gemm: Gemm,
+    residual: torch.Tensor,
+    update: torch.Tensor | None,
+    gain: torch.Tensor,
+    eps: float,
+) -> tuple[torch.Tensor, Input]:
+    """The new residual, and its norm in the form that the sublayer multiplies."""
+    if scaling := sublayer.fp8_scaling:
+        return add_rms_norm_to_fp8(residual, update, gain, eps, scaling)
+    return add_rms_norm(residual, update, gain, eps, sublayer.takes_mxfp8(gemm))
 
 
 class Decoder:
@@ -64,8 +77,8 @@ class Decoder:
         residual, update = self.embedding(batch.tokens), None
         entering = {}
         for index, layer in enumerate(self._layers):
-            rounded = layer.attention.takes_mxfp8(gemm)
-            residual, normed = add_rms_norm(residual, update, layer.attention_norm, self._eps, rounded)
+            gain = layer.attention_norm
+            residual, normed = _normed_for(layer.attention, gemm, residual, update, gain, self._eps)
             if index in taps:
                 entering[index] = residual
             residual, update = layer(residual, normed, step)

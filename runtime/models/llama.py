@@ -4,7 +4,7 @@ from typing import Any
 
 from servetune.kernels.fused.rope import HeadNorms
 from servetune.kernels.fused.routing import Router
-from servetune.runtime.models.attention import Attention, head_dim, load_projections
+from servetune.runtime.models.attention import Attention, head_dim, load_kv_scales, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer
 from servetune.runtime.models.mlp import Experts, Mlp, load_experts, load_mlp
 from servetune.runtime.weights.shards import Weights
@@ -53,7 +53,7 @@ def load_layer(config: Any, weights: Weights, prefix: str, attention_inputs: int
         head_norms = HeadNorms(query, key, eps)
     return Layer(
         weights.tensor(f"{prefix}.input_layernorm.weight", hidden),
-        Attention(qkv, head_norms, out, index),
+        Attention(qkv, head_norms, out, index, load_kv_scales(config, weights, attention)),
         weights.tensor(f"{prefix}.post_attention_layernorm.weight", hidden),
         _load_mlp(config, weights, f"{prefix}.mlp", index),
         eps,

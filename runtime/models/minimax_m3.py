@@ -9,7 +9,7 @@ from servetune.kernels.fused.activation import Clamp
 from servetune.kernels.fused.rope import HeadNorms
 from servetune.kernels.fused.routing import Router
 from servetune.runtime.kv.geometry import INDEX, KVGeometry
-from servetune.runtime.models.attention import Attention, Indexer, load_projections
+from servetune.runtime.models.attention import Attention, Indexer, load_kv_scales, load_projections
 from servetune.runtime.models.decoder import Decoder, Layer
 from servetune.runtime.models.mlp import Experts, Mlp, load_experts, load_mlp
 from servetune.runtime.weights.shards import Weights
@@ -107,7 +107,14 @@ def _load_layer(config: Any, weights: Weights, index: int) -> Layer:
         )
     return Layer(
         weights.gain_around_one(f"{prefix}.input_layernorm.weight", hidden),
-        Attention(qkv, head_norms("", config.head_dim), out, index, indexer),
+        Attention(
+            qkv,
+            head_norms("", config.head_dim),
+            out,
+            index,
+            load_kv_scales(config, weights, attention),
+            indexer,
+        ),
         weights.gain_around_one(f"{prefix}.post_attention_layernorm.weight", hidden),
         _load_mlp(config, weights, f"{prefix}.mlp", index),
         config.rms_norm_eps,

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from servetune.kernels.formats.fp8 import Scaling
 from servetune.kernels.formats.matrix import Matrix, format_of
-from servetune.kernels.fused.activation import Clamp, silu_and_mul
+from servetune.kernels.fused.activation import Clamp, silu_and_mul, silu_and_mul_to_fp8
 from servetune.kernels.fused.routing import Router, combine, group, route
 from servetune.kernels.gemm.routes import Gemm, expert_gemm
 from servetune.kernels.shapes.gemm import Shape
-from servetune.runtime.linear.layers import Linear
+from servetune.runtime.linear.layers import Input, Linear
 from servetune.runtime.models.attention import Step
 from servetune.runtime.parallel.layout import Cut
 from servetune.runtime.parallel.ranks import Ranks
@@ -26,8 +27,14 @@ class Mlp:
     def takes_mxfp8(self, gemm: Gemm) -> bool:
         return self.gate_up.takes_mxfp8(gemm)
 
-    def __call__(self, normed: torch.Tensor, step: Step, rounded: bool = False) -> torch.Tensor:
+    @property
+    def fp8_scaling(self) -> Scaling | None:
+        return self.gate_up.fp8_scaling
+
+    def __call__(self, normed: Input, step: Step, rounded: bool = False) -> torch.Tensor:
         gate_up, rounds = self.gate_up(normed, step.gemm, rounded), self.down.takes_mxfp8(step.gemm)
+        if scaling := self.down.fp8_scaling:
+            return self.down(silu_and_mul_to_fp8(gate_up, scaling, self.clamp), step.gemm)
         return self.down(silu_and_mul(gate_up, rounds, self.clamp), step.gemm, rounds)
 
     def gemms(self) -> Iterator[Shape]:
@@ -57,7 +64,12 @@ class Experts:
     def takes_mxfp8(self, gemm: Gemm) -> bool:
         return False  # the router reads the same input
 
-    def __call__(self, normed: torch.Tensor, step: Step, rounded: bool = False) -> torch.Tensor:
+    @property
+    def fp8_scaling(self) -> None:
+        return None
+
+    def __call__(self, normed: Input, step: Step, rounded: bool = False) -> torch.Tensor:
+        assert isinstance(normed, torch.Tensor)
         shared, layout = self.shared(normed, step) if self.shared else None, self.ranks.layout
         if layout.replicas == 1:
             update = self._routed(normed, len(normed), step.gemm, shared)

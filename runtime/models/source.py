@@ -13,6 +13,7 @@ from servetune.runtime.models.base import Model
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.weights.checkpoint import CheckpointWeights, StoredTensors, open_safetensors
 from servetune.runtime.weights.files import ModelFiles
+from servetune.runtime.weights.fp8_checkpoint import Fp8CheckpointWeights
 from servetune.runtime.weights.names import by_our_names
 from servetune.runtime.weights.shards import Placement, RandomWeights, ShapesOnly
 from servetune.runtime.weights.text import ModelText
@@ -40,7 +41,8 @@ class ModelSource(ModelText):
         if self.quantized_as and (transformed or self.stored_as == "none"):
             raise BadInput(
                 f"model.path: {path} is quantised as {' and '.join(map(repr, sorted(self.quantized_as)))}"
-                f"{transformed}, which is not supported. Use an unquantised, an MXFP8 or an NVFP4 checkpoint."
+                f"{transformed}, which is not supported. Use a checkpoint that is unquantised, "
+                "or in FP8, MXFP8 or NVFP4."
             )
 
     def placement(
@@ -53,6 +55,9 @@ class ModelSource(ModelText):
                 f"model.quantization: {self._files.path} is stored as {self.stored_as}, and a second "
                 f"rounding would lose more than {quantization} does. Use auto, or an unquantised checkpoint."
             )
+        if quantization == "fp8":
+            form = self._fp8_format()
+            return Placement(dtype, device, form, form, ranks or Ranks())
         # As in the published mixed checkpoints: the experts hold nearly all the weights.
         mixed = "mxfp8" in self.quantized_as if self.quantized_as else self.has_experts
         linears: Format = "mxfp8" if mixed else quantization
@@ -64,8 +69,9 @@ class ModelSource(ModelText):
         stored = by_our_names(open_safetensors(self._files))
         if self.config.tie_word_embeddings and _stores_another_head(stored):  # as transformers does
             self.config.tie_word_embeddings, self._has_untied_head = False, True
+        reader = Fp8CheckpointWeights if self.stored_as == "fp8" else CheckpointWeights
         return self._family.load(
-            self.config, CheckpointWeights(placement, self._files, stored, self.stored_as != "none")
+            self.config, reader(placement, self._files, stored, self.stored_as != "none")
         )
 
     def outline(self, placement: Placement) -> tuple[Model, int]:
@@ -80,6 +86,16 @@ class ModelSource(ModelText):
             "ignore it. Set tie_word_embeddings to false in its config.json."
         )
         return super().warnings() + ([RunWarning("untied_head", text)] if self._has_untied_head else [])
+
+    def _fp8_format(self) -> Format:
+        if self.stored_as != "fp8":
+            return "fp8"
+        if self.keeps_inputs_wide:
+            raise BadInput(
+                f"model.quantization: {self._files.path} has FP8 weights for unquantised inputs (W8A16), and "
+                "fp8 would quantise those too. Use model.quantization=none, which widens the weights."
+            )
+        return "fp8_block" if self.has_block_scales else "fp8"
 
     def _setting(self, name: str) -> Any:
         return getattr(self.config, name)

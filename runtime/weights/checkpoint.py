@@ -17,7 +17,7 @@ from servetune.runtime.weights.files import ModelFiles
 from servetune.runtime.weights.shards import Placement, Weights, check_blocks
 
 _INDEX = "model.safetensors.index.json"
-_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _E4M3_NAN = 0x7F
 
 StoredTensors = dict[str, Callable[[], torch.Tensor]]  # each is read when it is called
@@ -59,30 +59,36 @@ class CheckpointWeights(Weights):
         return tensor
 
     def _values(self, name: str, shape: tuple[int, ...], mean: float = 0.0) -> torch.Tensor:
-        return self.read(name, shape, _PLAIN_DTYPES)
+        return self.read(name, shape, PLAIN_DTYPES)
 
     def _matrix(self, name: str, rows: Cut, inputs: Cut, form: Format) -> Matrix:
         if not self._is_quantized:
             return super()._matrix(name, rows, inputs, form)
-        # The tensors say how the producer stored each layer; its lists of patterns differ by format.
-        found: Matrix
-        if self._first_of(name, "weight_scale_2", "weight_global_scale"):
-            found = self._nvfp4(name, rows, inputs)
-        # MiniMax's "weight_scale_inv" is multiplied too, despite its name.
-        elif scale_name := self._first_of(name, "weight_scale", "weight_scale_inv"):
-            found = self._mxfp8(name, scale_name, rows, inputs)
-        else:
+        if (found := self._quantized(name, rows, inputs)) is None:
             return super()._matrix(name, rows, inputs, "bf16")
         return matrix.widened(found, self.dtype) if self._placement.experts == "bf16" else found
 
+    def _quantized(self, name: str, rows: Cut, inputs: Cut) -> Matrix | None:
+        """The tensors say how the producer stored each layer; its lists of patterns differ by format."""
+        if self._first_of(name, "weight_scale_2", "weight_global_scale"):
+            return self._nvfp4(name, rows, inputs)
+        # MiniMax's "weight_scale_inv" is multiplied too, despite its name.
+        scale_name = self._first_of(name, "weight_scale", "weight_scale_inv")
+        return self._mxfp8(name, scale_name, rows, inputs) if scale_name else None
+
     def _mxfp8(self, name: str, scale_name: str, rows: Cut, inputs: Cut) -> Mxfp8:
         check_blocks(name, inputs, "mxfp8")
-        codes = self._bytes(f"{name}.weight", rows, inputs, 1, torch.float8_e4m3fn)
+        elements = self._elements(name, rows, inputs)
         scales = self._bytes(scale_name, rows, inputs, mxfp8.BLOCK, torch.uint8, torch.float8_e8m0fnu)
-        # The kernels' bit moves would read a NaN element as 480.
-        if ((codes & 0x7F) == _E4M3_NAN).any() or (scales == 255).any():
+        if (scales == 255).any():
             raise self._refusal(f"holds NaN in {name}. Quantise the model again.")
-        return Mxfp8(codes.view(torch.float8_e4m3fn), scales)
+        return Mxfp8(elements, scales)
+
+    def _elements(self, name: str, rows: Cut, inputs: Cut) -> torch.Tensor:
+        codes = self._bytes(f"{name}.weight", rows, inputs, 1, torch.float8_e4m3fn)
+        if ((codes & 0x7F) == _E4M3_NAN).any():  # the kernels' bit moves would read it as 480
+            raise self._refusal(f"holds NaN in {name}. Quantise the model again.")
+        return codes.view(torch.float8_e4m3fn)
 
     def _nvfp4(self, name: str, rows: Cut, inputs: Cut) -> Nvfp4:
         """ModelOpt's names, or those of compressed-tensors, which stores the tensor scale's reciprocal."""
@@ -92,7 +98,7 @@ class CheckpointWeights(Weights):
         )
         scales = self._bytes(f"{name}.weight_scale", rows, inputs, nvfp4.BLOCK, torch.float8_e4m3fn)
         reciprocal = self._first_of(name, "weight_global_scale")
-        scale = self.read(reciprocal or f"{name}.weight_scale_2", (), _PLAIN_DTYPES).float().reshape(1)
+        scale = self.read(reciprocal or f"{name}.weight_scale_2", (), PLAIN_DTYPES).float().reshape(1)
         scale = 1 / scale if reciprocal else scale
         if (scales >= _E4M3_NAN).any() or not scale.isfinite():
             raise self._refusal(f"has a scale in {name} that is negative or NaN. Quantise the model again.")

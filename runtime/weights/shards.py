@@ -9,8 +9,10 @@ from itertools import groupby
 
 import torch
 
-from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.formats import fp8, matrix, mxfp8, nvfp4
+from servetune.kernels.formats.fp8 import Fp8, Scaling
 from servetune.kernels.formats.matrix import Matrix
+from servetune.kernels.fused.rope import KVScales
 from servetune.kernels.shapes.gemm import Format
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.linear.layers import Embedding, Linear, joined_logits
@@ -55,12 +57,16 @@ class Weights(ABC):
         form, inputs = self._placement.linears if quantize else "bf16", Cut.of(inputs)
         matrices = [self._matrix(name, Cut.of(rows), inputs, form) for name, rows in outputs.items()]
         return Linear(
-            tuple(matrix.stacked(list(alike)) for _, alike in groupby(matrices, type)),
+            tuple(matrix.stacked(list(alike)) for _, alike in groupby(matrices, matrix.format_of)),
             torch.cat([self.tensor(f"{name}.bias", rows) for name, rows in outputs.items()])
             if bias
             else None,
             self.ranks.sum if inputs.size < inputs.whole else None,
         )
+
+    def kv_scales(self, attention: str, heads: Cut) -> KVScales | None:
+        """For an FP8 cache, if the checkpoint was calibrated for one."""
+        return None
 
     def embedding(self, name: str, vocabulary: int, hidden: int) -> Embedding:
         own = self.ranks.vocabulary(vocabulary)
@@ -77,23 +83,29 @@ class Weights(ABC):
 
     def experts(self, names: Sequence[str], rows: Cut, inputs: Cut) -> Matrix:
         """The named matrices, stacked. Each is copied in as it is read, so the stack is never held twice."""
-        stack = None
+        stack, scalings = None, []
         for index, name in enumerate(names):
             part = self._matrix(name, rows, inputs, self._placement.experts)
             if stack is None:
                 form = matrix.format_of(part)
                 stack = matrix.empty(len(names) * rows.size, inputs.size, form, self.dtype, self.device)
-            if type(part) is not type(stack):
+            if matrix.format_of(part) != matrix.format_of(stack):
                 raise BadInput(
                     f"model.path: {name} is stored unlike {names[0]}. Quantise a layer's experts alike."
                 )
             matrix.mapped(torch.Tensor.copy_, matrix.rows_of(stack, index * rows.size, rows.size), part)
+            scalings += [part.scaling] if isinstance(part, Fp8) else []
         assert stack is not None
-        return stack
+        return replace(stack, scaling=fp8.shared_scaling(scalings)) if isinstance(stack, Fp8) else stack
 
     def _matrix(self, name: str, rows: Cut, inputs: Cut, form: Format) -> Matrix:
         check_blocks(name, inputs, form)
         whole = self._values(f"{name}.weight", (rows.whole, inputs.whole))
+        if form in ("fp8", "fp8_block"):  # a row's scale is that of the whole row, on every rank alike
+            scaling = Scaling(by_block=form == "fp8_block")
+            return fp8.columns_of(
+                fp8.quantize(self._placed(whole[rows.span], self.dtype), scaling), inputs.start, inputs.size
+            )
         own = self._placed(whole[rows.span, inputs.span], self.dtype)
         if form == "nvfp4":  # its scale is the whole tensor's, on every rank alike
             return nvfp4.quantize(own, (own if own.shape == whole.shape else whole).abs().max().to(own))
@@ -107,11 +119,13 @@ class Weights(ABC):
 def check_blocks(name: str, inputs: Cut, form: Format) -> None:
     if form != "bf16" and inputs.whole % mxfp8.BLOCK:
         raise BadInput(
-            f"model.quantization: {form.upper()} needs input widths divisible by 32, and {name} has "
-            f"{inputs.whole}. Use model.quantization=none."
+            f"model.quantization: {form.removesuffix('_block').upper()} needs input widths divisible "
+            f"by 32, and {name} has {inputs.whole}. Use model.quantization=none."
         )
     if form != "bf16" and inputs.size % mxfp8.BLOCK:
         raise Indivisible(f"{inputs.whole // mxfp8.BLOCK} blocks of 32 quantised inputs in {name}")
+    if form == "fp8_block" and inputs.size < inputs.whole and inputs.size % fp8.BLOCK:
+        raise Indivisible(f"{-(-inputs.whole // fp8.BLOCK)} blocks of 128 quantised inputs in {name}")
 
 
 class RandomWeights(Weights):

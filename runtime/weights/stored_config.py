@@ -11,7 +11,15 @@ from servetune.runtime.weights.files import ModelFiles
 
 _MXFP8_NAMES = {"mxfp8", "mxfp8-quantized"}
 _NVFP4_NAMES = {"nvfp4", "w4a16_nvfp4", "nvfp4-pack-quantized"}
-_PRESETS = json.loads(package_files(__package__).joinpath("presets.json").read_bytes())
+_FP8_NAMES = {"fp8", "float-quantized", "fp8_per_channel_per_token"}
+_PRESETS: dict[str, dict[str, Any]] = json.loads(
+    package_files(__package__).joinpath("presets.json").read_bytes()
+)
+
+
+def preset_of(path: str) -> dict[str, Any] | None:
+    """The config of a model whose shape needs no download."""
+    return _PRESETS.get(path)
 
 
 def _formats(quantization: dict[str, Any]) -> set[str]:
@@ -50,13 +58,34 @@ class StoredConfig:
     @property
     def stored_as(self) -> Quantization:
         """The narrowest format that it holds. One that the runtime does not read counts as none."""
+        if self.quantized_as and self.quantized_as <= _FP8_NAMES:
+            return "fp8"
         if not self.quantized_as or self.quantized_as - _MXFP8_NAMES - _NVFP4_NAMES:
             return "none"
         return "nvfp4" if self.quantized_as & _NVFP4_NAMES else "mxfp8"
 
     @property
+    def _schemes(self) -> list[dict[str, Any]]:
+        """compressed-tensors' and ModelOpt's, for each group of layers."""
+        groups = self._quantization.get("config_groups")
+        return (
+            [group for group in groups.values() if isinstance(group, dict)]
+            if isinstance(groups, dict)
+            else []
+        )
+
+    @property
+    def has_block_scales(self) -> bool:
+        strategies = ((scheme.get("weights") or {}).get("strategy") for scheme in self._schemes)
+        return bool(self._quantization.get("weight_block_size")) or "block" in strategies
+
+    @property
+    def keeps_inputs_wide(self) -> bool:
+        return any(scheme.get("weights") and not scheme.get("input_activations") for scheme in self._schemes)
+
+    @property
     def format_name(self) -> str:
-        """As `stored_as`, but it also names what only other engines read, such as fp8 or awq."""
+        """As `stored_as`, but it also names what only other engines read, such as awq."""
         if self.quantized_as and self.stored_as == "none":
             return "+".join(sorted(set(map(_usual_name, self.quantized_as))))
         return self.stored_as

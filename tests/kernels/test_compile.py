@@ -17,6 +17,7 @@ DESIGNS = {
 LAYER_OPS = {
     "widen",
     "round_trip",
+    "quantize_input",
     "rope_and_store",
     "add_rms_norm",
     "silu_and_mul",
@@ -25,6 +26,7 @@ LAYER_OPS = {
 }
 MOE_OPS = {"route", "group", "combine", "widen_nvfp4"}
 WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_kernel", "grouped_gemm"}
+ONLY_ON_HOPPER = {"direct_gemm"}
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -51,15 +53,15 @@ def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path
     expected = {"attention_kernel", *(f"_{op}_kernel" for op in LAYER_OPS)}
     if thorough or gpu.capability == 90:
         expected |= WITH_PRODUCTS | {f"_{op}_kernel" for op in MOE_OPS}
-    assert {kernel["name"] for kernel in kernels} >= expected | ({"direct_gemm"} if name == "H100" else set())
+    assert {kernel["name"] for kernel in kernels} >= expected | (ONLY_ON_HOPPER if name == "H100" else set())
     gemms = [kernel for kernel in kernels if "design" in kernel and not kernel["name"].startswith("_")]
-    assert {kernel["design"] for kernel in gemms} == DESIGNS[name]
+    assert {kernel["design"] for kernel in gemms} == DESIGNS[name] | {"plain"}
     assert "cp.async" in gemms[0]["features"]
     for kernel in kernels:
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= ((kernel in gemms and kernel["rule"]) or gpu.shared_bytes), kernel
         assert ("griddepcontrol.wait" in kernel["features"]) == (gpu.capability >= 90), kernel
         assert ("mma" in kernel["features"]) == (
-            kernel in gemms or kernel["name"] in {*WITH_PRODUCTS, "direct_gemm"}
+            kernel in gemms or kernel["name"] in WITH_PRODUCTS | ONLY_ON_HOPPER
         ), kernel
         assert ("block_scale" in kernel["features"]) == (kernel["name"] == "scaled"), kernel

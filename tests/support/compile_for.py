@@ -13,10 +13,13 @@ from triton.backends.compiler import GPUTarget
 
 from servetune.kernels.attention import paged as attention
 from servetune.kernels.attention import sparse
-from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.formats import fp8_input, matrix, mxfp8, nvfp4
+from servetune.kernels.formats.fp8 import Scaling
 from servetune.kernels.fused import activation, norm, penalties, rope, routing, sampling
 from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
+from servetune.kernels.gemm.fp8 import plain, ring
+from servetune.kernels.gemm.fp8.launch import compile_tile
 from servetune.kernels.gemm.hopper import gemm as hopper_gemm
 from servetune.kernels.gemm.rules import default_tile, legal_tiles, shared_bytes
 from servetune.kernels.gemm.tiles import HOPPER_DESIGNS
@@ -51,9 +54,10 @@ def compile_instead_of_launching():
 
     triton.runtime.driver.set_active(NoDevice())
     triton.JITFunction.run = compile_only
-    hopper_gemm.describe_gpu = lambda _: GPU
+    hopper_gemm.describe_gpu = ring.describe_gpu = lambda _: GPU
+    plain._element_type = lambda _: torch.float8_e4m3fn if GPU.capability >= 89 else torch.uint8
     fused = activation, norm, penalties, rope, routing, sampling
-    for module in (*fused, attention, gemm, grouped, mxfp8, nvfp4, sparse):
+    for module in (*fused, attention, gemm, grouped, fp8_input, plain, mxfp8, nvfp4, sparse):
         module.chaining = lambda _: {"CHAINED": GPU.capability >= 90}
 
 
@@ -77,6 +81,19 @@ def launch_gemms():
             gemm.gemm_triton(bf16(shape.m, shape.k), weight, "mxfp8", tile)
     FACTS.clear()
     mxfp8.widen_triton(weight, torch.bfloat16)
+
+
+def launch_fp8():
+    shapes = [Shape(8, 6144, 4096, "fp8"), Shape(16, 960, 576, "fp8_block")]
+    shapes += [Shape(128, 4096, 4096, "fp8_block"), Shape(2048, 1536, 2048, "fp8", 128, 8)] * THOROUGH
+    for shape in shapes:
+        tile = default_tile(shape, GPU)
+        FACTS.update(design=tile.design, rule=shared_bytes(tile, shape))
+        compile_tile(shape, tile, torch.device("cpu"))
+    FACTS.clear()
+    fp8_input.quantize_input_triton(bf16(2, 4096), Scaling(fixed=0.5))
+    norm.add_rms_norm_to_fp8_triton(bf16(2, 576), None, bf16(576), 1e-5, Scaling(by_block=True))
+    activation.silu_and_mul_to_fp8_triton(bf16(2, 3072), Scaling())
 
 
 def launch_layer_ops():
@@ -122,6 +139,7 @@ def launch_moe_ops():
 if __name__ == "__main__":
     compile_instead_of_launching()
     launch_gemms()
+    launch_fp8()
     launch_layer_ops()
     launch_sampling()
     if THOROUGH or GPU.capability == 90:

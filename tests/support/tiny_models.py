@@ -77,9 +77,9 @@ ARCHITECTURES = {model_type: {"model_type": model_type} for model_type in FAMILI
 MXFP8_FORMATS = ("minimax", "modelopt", "modelopt_side_file", "compressed_tensors")
 
 
-def save_tiny_checkpoint(name, folder):
+def save_tiny_checkpoint(name, folder, **sizes):
     torch.manual_seed(0)
-    values = _SIZES | ARCHITECTURES[name]
+    values = _SIZES | ARCHITECTURES[name] | sizes
     if name == "minimax_m3_vl":
         values = {
             "model_type": name,

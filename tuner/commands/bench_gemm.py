@@ -43,7 +43,7 @@ def run(invocation: Invocation) -> None:
         invocation, plan, partial(_prepare, invocation.given.as_given("model.quantization"))
     ) as job:
         config, gpu, gemms = job.config, job.environment.gpu, job.loaded.gemms
-        shapes = tuple((shape.n, shape.k, count) for shape, count in gemms if not shape.is_grouped)
+        shapes = tuple((shape.n, shape.k, count) for shape, count in gemms if shape.is_mxfp8_layer)
         launches = shapes_to_tune(gemms, dict.fromkeys(config.bench.rows, 1))
         started = time.monotonic()
         tuned = search_tiles(job, launches, gpu) if gpu and config.search.tile_trials else []
@@ -80,9 +80,9 @@ def _run_name(config: Config) -> str:
 
 
 def _grouped(job: Job[BuiltinBackend], tiles: Tiles) -> list[NamedGroupedSpeed]:
-    """Each alone: a whole model's experts fit no GPU."""
+    """All but the MXFP8 linear layers, each alone: a whole model's experts fit no GPU."""
     config, by_bucket, speeds = job.config, dict(tiles), []
-    grouped = (weights for weights, _ in job.loaded.gemms if weights.is_grouped)
+    grouped = (weights for weights, _ in job.loaded.gemms if not weights.is_mxfp8_layer)
     for shape in (weights.at(m) for weights in grouped for m in config.bench.rows):
         call = call_of(
             TileService.bench_grouped, shape, by_bucket.get(shape.bucket()), config.gemm.activations
@@ -112,4 +112,4 @@ def _of_the_model(backend: BuiltinBackend, config: Config, quantization: str) ->
         quantization = "mxfp8" if stored_as == "none" else stored_as
     if gemms := backend.ask(call_of(TileService.gemms, config.changed({"model.quantization": quantization}))):
         return gemms
-    raise BadInput("model.quantization: with none, this model has no GEMM of ours. Use mxfp8 or nvfp4.")
+    raise BadInput("model.quantization: with none, this model has no GEMM of ours. Use fp8, mxfp8 or nvfp4.")

@@ -61,8 +61,10 @@ class Deployment:
         ]
 
     @property
-    def quantizes_on_load(self) -> bool:
-        return self.config.model.quantization == "mxfp8" and self.stored_as == "none"
+    def quantizes_on_load(self) -> str | None:
+        """The format, which vLLM and SGLang name as we do."""
+        wanted = self.config.model.quantization
+        return wanted if wanted in ("fp8", "mxfp8") and self.stored_as == "none" else None
 
     @property
     def dtype(self) -> str | None:
@@ -91,7 +93,9 @@ class Deployment:
             yield "model.quantization=nvfp4: the engine serves this one as it is. Name an NVFP4 checkpoint."
         if config.model.layers:
             yield f"model.layers={config.model.layers}: the engine serves all layers."
-        if config.model.quantization != "none" and not config.backend.uses_our_gemm:
+        if config.model.quantization == "fp8":
+            yield "The engine runs its own FP8 GEMM, so no gain from tiles carries over."
+        elif config.model.quantization != "none" and not config.backend.uses_our_gemm:
             yield (
                 "Tiles serve only servetune's GEMM kernel. The engine runs its own, so no gain from tiles "
                 "carries over, and its kernel decides whether activations are rounded (gemm.activations). "

@@ -89,7 +89,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "host": HOST,
             "port": role.port,
             "dtype": deployment.dtype,
-            "quantization": "mxfp8" if deployment.quantizes_on_load else None,
+            "quantization": deployment.quantizes_on_load,
             "tp-size": ranks.tp,
             "ep-size": ranks.ep,
             **(data_parallel if replicas > 1 else {}),

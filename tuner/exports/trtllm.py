@@ -15,10 +15,10 @@ _PREFILL_GRAPH_KEYS = (1, 4, 0)
 def _export(deployment: Deployment, version: Version) -> Export:
     config, roles, head = deployment.config, deployment.roles, deployment.head
     caveats = []
-    if deployment.quantizes_on_load:
+    if wanted := deployment.quantizes_on_load:
         caveats.append(
-            "model.quantization=mxfp8: TensorRT-LLM does not quantise on load, and serves this checkpoint "
-            "unquantised. Name an MXFP8 one."
+            f"model.quantization={wanted}: TensorRT-LLM does not quantise on load, and serves this "
+            f"checkpoint unquantised. Name an {wanted.upper()} one."
         )
     if head and head.is_speculators:
         caveats.append("draft.path: this head is in the speculators layout, which is vLLM's.")

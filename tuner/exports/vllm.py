@@ -79,7 +79,7 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             "host": HOST,
             "port": role.port,
             "dtype": deployment.dtype,
-            "quantization": "mxfp8" if deployment.quantizes_on_load else None,
+            "quantization": deployment.quantizes_on_load,
             "tensor-parallel-size": 1 if ranks.attention_dp else ranks.tp,
             "data-parallel-size": ranks.tp if ranks.attention_dp else None,
             "enable-expert-parallel": ranks.ep > 1,

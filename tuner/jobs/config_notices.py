@@ -17,6 +17,8 @@ def notices_on(given: GivenConfig, config: Config) -> Iterator[Notice]:
         yield f"fault={config.fault} is injected. These figures show a deliberate defect."
     if config.fault == "stale_draft_page" and not (config.kv.prefix_cache and config.draft.tokens):
         yield "That defect shows only in a run that has a draft and kv.prefix_cache=true."
+    if (config.model.quantization, config.gemm.activations) == ("fp8", "mxfp8"):
+        yield RunWarning("no_effect", "gemm.activations has no effect on FP8 weights, whose inputs are FP8.")
     keeps_its_cache = backend.base == "stock" and DIALECTS[backend.name].takes_cache_salt
     if keeps_its_cache and given.as_given("kv.prefix_cache") is False and not backend.own_prefix_cache:
         yield RunWarning(

@@ -44,7 +44,7 @@ class Trial:
 class Checkpoint:
     """What a model's config files say."""
 
-    stored_as: str = "none"  # such as mxfp8, or fp8 for one that only other engines read
+    stored_as: str = "none"  # such as mxfp8, or awq for one that only other engines read
     model_type: str | None = None  # as in its config.json
     commit: str | None = None  # of a hub id
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from triton.errors import TritonError
 
+from servetune.kernels.bench.fp8_trial import Fp8Trial
 from servetune.kernels.bench.gemm_replay import GemmReplay
 from servetune.kernels.bench.gemm_trial import GemmTrial
 from servetune.kernels.bench.grouped_trial import GroupedTrial, held_weights
@@ -35,7 +36,8 @@ class TileOperands:
         if (shape, activations) not in self._latest:
             self._latest.clear()
             torch.cuda.empty_cache()  # nothing else frees the pool of their graphs
-            made = GroupedTrial(shape, _GPU) if shape.is_grouped else GemmTrial(shape, activations, _GPU)
+            alone = Fp8Trial if shape.is_fp8 else GroupedTrial
+            made = GemmTrial(shape, activations, _GPU) if shape.is_mxfp8_layer else alone(shape, _GPU)
             self._latest[shape, activations] = made
         return self._latest[shape, activations]
 

@@ -18,9 +18,10 @@ from servetune.kernels.gemm.hopper.operands import (
     weights_for_wgmma,
 )
 from servetune.kernels.gemm.hopper.output import finish
-from servetune.kernels.gemm.hopper.ring import advanced, fetch, first_step_of, open_barriers, release
+from servetune.kernels.gemm.hopper.ring import advanced, fetch, first_step_of, open_barriers
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
+from servetune.kernels.launch.gluon import release
 from servetune.kernels.shapes.gemm import Shape
 
 
@@ -37,8 +38,8 @@ def launch(x: torch.Tensor, weight: Mxfp8, out: torch.Tensor, tile: Tile, warmup
     # A graph's weights are constants. Outside one, the kernel before this may still be writing them.
     settled = out.is_cuda and torch.cuda.is_current_stream_capturing()
     ring_gemm.run(
-        _boxes(x, tile.block_m),
-        _boxes(weight.elements.view(torch.int32 if few else torch.uint16), tile.block_n // groups),
+        boxes(x, tile.block_m),
+        boxes(weight.elements.view(torch.int32 if few else torch.uint16), tile.block_n // groups),
         *(weight.scales.view(torch.int32), out, partials, arrival_counters(parts, out.device)),
         *(shape.m, shape.n, shape.steps // tile.unroll, int(settled), groups, tile.unroll, tile.stages),
         grid=(programs, rows),
@@ -50,7 +51,7 @@ def launch(x: torch.Tensor, weight: Mxfp8, out: torch.Tensor, tile: Tile, warmup
     )
 
 
-def _boxes(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
+def boxes(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
     """How the copy engine cuts up `matrix`: in boxes that are 128 bytes wide."""
     return TensorDescriptor.from_tensor(
         matrix, [rows, 128 // matrix.itemsize], _swizzled(8 * matrix.itemsize)

@@ -3,7 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from servetune.kernels.gemm.hopper.ring import barrier, program_with
+from servetune.kernels.gemm.hopper.ring import program_with
+from servetune.kernels.launch.gluon import barrier
 
 
 @gluon.jit

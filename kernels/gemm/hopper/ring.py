@@ -11,10 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-# Gluon renamed these after Triton 3.6.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_copy_words = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from servetune.kernels.launch.gluon import copy_box, copy_by_threads
 
 
 @gluon.jit
@@ -42,12 +39,6 @@ def open_barriers(
         mbarrier.init(filled.index(stage), count=1 + 32)  # the copy engine, and each fetching thread
         mbarrier.init(emptied.index(stage), count=GROUPS)
     hopper.fence_async_shared()
-
-
-@gluon.jit
-def release(emptied: gl.shared_memory_descriptor, due: gl.tensor) -> None:
-    barrier()  # one thread signals for its whole group
-    mbarrier.arrive(emptied, pred=due)
 
 
 @gluon.jit
@@ -94,10 +85,10 @@ def _fetch_weights(
         first_n, first_box = (tile * GROUPS + group) * ROWS, (stage * GROUPS + group) * UNROLL
         for part in gl.static_range(UNROLL):
             corner = [first_n, (step * UNROLL + part) * codes.shape[2]]
-            _copy_box(weight, corner, filled.index(stage), codes.index(first_box + part))
+            copy_box(weight, corner, filled.index(stage), codes.index(first_box + part))
         n = gl.minimum(first_n + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [1], [0])), N - 1)
         for part in gl.static_range(UNROLL):
-            _copy_words(words.index(first_box + part), scales + (n * steps + step) * UNROLL + part)
+            copy_by_threads(words.index(first_box + part), scales + (n * steps + step) * UNROLL + part)
     async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
 
 
@@ -108,4 +99,4 @@ def _fetch_inputs(stages: gl.tuple, stage: gl.tensor, x: tma.tensor_descriptor, 
     HALVES: gl.constexpr = inputs.shape[0] // filled.shape[0]
     for half in gl.static_range(HALVES):
         corner = [gl.program_id(1) * inputs.shape[1], (step * HALVES + half) * 64]
-        _copy_box(x, corner, filled.index(stage), inputs.index(stage * HALVES + half))
+        copy_box(x, corner, filled.index(stage), inputs.index(stage * HALVES + half))

@@ -40,6 +40,9 @@ def int32(values, device):
         (1, 16, 256, 128, [(140, 1)]),
         (2, 2, 32, 16, [(700, 1), (0, 0), (126, 4), (255, 1), (0, 0)]),  # some queries see nothing of a split
         (1, 1, 32, 2, [(3, 2), *[(0, 0)] * 128, (1, 1), (2, 3)]),  # more rows than one look at their starts
+        pytest.param(2, 4, 128, 16, [(0, 700), (333, 1), (0, 0), (1000, 161)], marks=pytest.mark.gpu),
+        pytest.param(1, 7, 128, 5, [(127, 130), (0, 1), (1, 300)], marks=pytest.mark.gpu),
+        pytest.param(3, 1, 128, 128, [(256, 513)], marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.thorough("rows1-", "rows2-", "rows5-", "rows7-")

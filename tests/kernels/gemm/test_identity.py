@@ -9,7 +9,7 @@ import pytest
 from servetune.kernels.gemm import identity
 from servetune.kernels.gemm.identity import kernel_identities
 
-BOTH = {"gemm_kernel", "grouped_kernel"}
+ALL = {"gemm_kernel", "grouped_kernel", "fp8_kernel"}
 
 
 @pytest.fixture
@@ -56,12 +56,13 @@ def test_files_and_definitions_may_move_and_change_their_names(sources):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ('sem="acq_rel"', 'sem="relaxed"', BOTH),
-        ("_SHARED_COUNTERS = 1 << 14", "_SHARED_COUNTERS = 1 << 15", BOTH),
-        ("(CHAINED: tl.constexpr)", "(CHAINED: bool)", BOTH),
+        ('sem="acq_rel"', 'sem="relaxed"', ALL),
+        ("_SHARED_COUNTERS = 1 << 14", "_SHARED_COUNTERS = 1 << 15", ALL),
+        ("(CHAINED: tl.constexpr)", "(CHAINED: bool)", ALL),
         ("grid=(rows, columns, tile.split_k)", "grid=(columns, rows, tile.split_k)", {"gemm_kernel"}),
-        ("return columns * self.split_k", "return columns", {"gemm_kernel"}),
-        ("(tile.block_m - 1)) // tile.block_m", "tile.block_m) // tile.block_m", {"grouped_kernel"}),
+        ("return columns * self.split_k", "return columns", {"gemm_kernel", "fp8_kernel"}),
+        ("(tile.block_m - 1)) // tile.block_m", "tile.block_m) // tile.block_m", ALL - {"gemm_kernel"}),
+        ("use_fast_accum=not by_block", "use_fast_accum=False", {"fp8_kernel"}),
         ("design needs MXFP8 activations", "design wants other activations", set()),
         ('f"M={self.m} {self.matrix_name}"', 'f"{self.m} rows"', set()),
         ("return x.double() @", "return x.float() @", set()),  # the reference, which is never timed

@@ -62,6 +62,15 @@ def test_replay_agrees_with_eager_at_every_size(sizes, dtype, quantized, limit, 
     assert max(errors.values()) < limit
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+def test_in_fp8_most_rows_of_a_replay_agree_with_eager(name, checkpoints, device):
+    """Another tile can round one input of a later layer the other way, by a whole step of FP8."""
+    engine = make_engine(load(checkpoints(name), device, torch.bfloat16, "fp8"), graph_sizes=(1, 4, 8))
+    errors = replay_errors(engine, random_prompts(8), torch.median)
+    assert len(errors) == 8
+    assert max(errors.values()) < 0.1
+
+
 @pytest.mark.gpu
 @pytest.mark.hub
 @pytest.mark.parametrize("sizes", [default_sizes(64), range(1, 65)], ids=["padded", "exact"])

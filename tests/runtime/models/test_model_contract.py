@@ -13,15 +13,22 @@ PROMPTS = random_prompts(3, longest=20)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_a_model_serves_from_a_spec_and_matches_its_outline(model_type, checkpoints, monkeypatch):
+def test_a_model_serves_from_a_spec(model_type, checkpoints, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
     path = str(checkpoints(model_type))
     spec = EngineSpec(ModelSpec(path), EngineSettings(context=32, graph_sizes=(4,)))
     assert generate(build_engine(spec), PROMPTS, 8) == transformers_greedy(reference_model(path), PROMPTS, 8)
 
-    builder = EngineBuilder(ModelSpec(path, quantization="mxfp8", random_weights=True))
+
+@pytest.mark.parametrize("quantization", ["fp8", "mxfp8"])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_quantised_model_matches_its_outline(model_type, quantization, checkpoints, monkeypatch):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    builder = EngineBuilder(
+        ModelSpec(str(checkpoints(model_type)), quantization=quantization, random_weights=True)
+    )
     model, source = builder.model, builder.source
-    outline, size = source.outline(source.placement(torch.float32, torch.device("meta"), "mxfp8"))
+    outline, size = source.outline(source.placement(torch.float32, torch.device("meta"), quantization))
     assert (outline.kv_groups, outline.gemms()) == (model.kv_groups, model.gemms())
     assert size > sum(shape.matrix_bytes * count for shape, count in model.gemms().items()) > 0
     tokens = torch.tensor([[1, 2, 3]], dtype=torch.int32)

@@ -32,7 +32,7 @@ CONF = files("servetune.conf")
             for sizes in ("[0,1]", "[2,-4]", "[1.5]", "[2.0]", "[a]", "[true]", "8", "[100000]", "null")
         ),
         (["gemm.backend=cutlass"], ["gemm.backend: 'cutlass'", "auto, native, triton"]),
-        (["model.quantization=int4"], ["model.quantization:", "none, mxfp8"]),
+        (["model.quantization=int4"], ["model.quantization:", "none, fp8, mxfp8"]),
         (["model=gpt5"], ["model: 'gpt5'", "qwen3_8b"]),
         (["workload.requests=0"], ["workload.requests: 0", "auto, or a whole number"]),
         (["engine.max_batch=many"], ["engine.max_batch: 'many'"]),

@@ -301,3 +301,14 @@ def test_the_launch_script_passes_a_path_as_text_and_gives_each_role_its_gpus(
     )
     assert not list(Path().rglob("hacked"))
     assert not any("key" in yaml.safe_load(file.read_text()) for file in Path("a b").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang", "trtllm"])
+def test_fp8_is_asked_for_on_load_and_left_to_a_checkpoint_that_has_it(name, exported):
+    roles, caveats = exported(name, "model.quantization=fp8")
+    assert roles["aggregated"].get("quantization") == (None if name == "trtllm" else "fp8")
+    assert ("Name an FP8 one" in caveats) == (name == "trtllm")
+    assert "own FP8 GEMM" in caveats
+    roles, caveats = exported(name, "model.quantization=fp8", stored_as="fp8")
+    assert "quantization" not in roles["aggregated"]
+    assert "Name an FP8 one" not in caveats

@@ -9,6 +9,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import mock_engine
+from fp8_producers import by_compressed_tensors
 from tiny_models import edit_json, reference_model, transformers_greedy
 
 pytestmark = pytest.mark.thorough
@@ -186,3 +187,14 @@ def test_each_side_of_a_comparison_has_its_own_memory(key, values, servetune, re
     assert outcome.code == 0, outcome.stderr
     less, more = (side["metrics"]["memory_gb"] for side in result("run")["sides"])
     assert more - less > 0.15  # the weights differ by 0.23 GB or more
+
+
+def test_an_fp8_checkpoint_runs_as_it_is_stored(servetune, checkpoints, result, tmp_path):
+    by_compressed_tensors(checkpoints("llama"), tmp_path / "fp8", "FP8_DYNAMIC")
+    outcome = servetune("measure", f"model.path={tmp_path}/fp8", *SHORT, "gemm.activations=mxfp8", "out=run")
+    assert outcome.code == 0, outcome.stderr
+    stored = result("run")
+    assert (stored["stored_as"], stored["config"]["model"]["quantization"]) == ("fp8", "fp8")
+    assert codes(stored) == ["no_effect"]
+    again = servetune("measure", f"model.path={tmp_path}/fp8", *SHORT, "model.quantization=mxfp8")
+    again.assert_refused("stored as fp8", "second rounding")

@@ -56,7 +56,7 @@ def _features(tile: Tile, shape: Shape, gpu: Gpu) -> list[float]:
     programs = tile.blocks(shape)[0] * tile.programs(shape, gpu)
     return [
         tile.design in ("stream", "widen"),
-        0 if tile.design in HOPPER_DESIGNS else 2,
+        0 if tile.design in HOPPER_DESIGNS else 8 if tile.design == "vendor" else 2,
         2 if tile.design in FP8_DESIGNS else 0,
         *map(math.log2, (tile.block_m, tile.block_n, tile.warps / tile.block_n, programs)),
         *(math.log2(count) / 2 for count in (tile.unroll, tile.split_k, tile.stages)),
@@ -69,7 +69,9 @@ def _guess(tile: Tile, shape: Shape, gpu: Gpu) -> float:
     """Reading the weights twice, idle multiprocessors, further waves and splits all cost time."""
     row_blocks = tile.blocks(shape)[0]
     programs = row_blocks * tile.programs(shape, gpu)
-    if shape.is_grouped:  # several of its programs share a multiprocessor
+    if tile.design == "vendor":  # its sizes say nothing, and it is always worth one trial
+        return -0.05
+    if shape.is_grouped or tile.design == "plain":  # several of its programs share a multiprocessor
         busy = min(programs * tile.warps / (12 * gpu.multiprocessors), 1)
         return 0.25 * math.log(row_blocks / busy) + 0.015 * math.log2(tile.split_k * tile.block_m)
     waves = math.ceil(programs / gpu.multiprocessors)

@@ -99,7 +99,7 @@ class _ShapeSearch:
         """The nearest shapes' winners come before the sampler's choices, but only a few in all."""
         tried, rows = self.tiles.study.tried, min(self.shape.bucket().m, 128)
         nearest = sorted(winners, key=lambda other: shape_distance(self.shape, other))[: 1 + _NEIGHBOURS]
-        rows = self.tiles.tiles[0].block_m if self.shape.is_grouped else rows
+        rows = self.tiles.tiles[0].block_m if self.shape.is_grouped or self.shape.experts else rows
         resized = (replace(winners[s], block_m=rows) if s.m != self.shape.m else winners[s] for s in nearest)
         usable = [tile for tile in dict.fromkeys(resized) if tile in self.tiles.tiles and tile not in tried]
         hints = usable[: min(self._hints_left, _NEIGHBOURS)]

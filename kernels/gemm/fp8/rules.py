@@ -1,0 +1,105 @@
+"""Which tiles the FP8 GEMM can take for a shape on a GPU, and which to use untuned. No torch here."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from servetune.kernels.gemm.grouped_rules import rows_for_an_expert
+from servetune.kernels.gemm.tiles import HOPPER_DESIGNS, Design, Tile
+from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.shapes.gemm import Shape
+
+VENDOR_TILE = Tile("vendor", 128, 128, unroll=1, split_k=1, warps=8, stages=1)  # it chooses its own sizes
+
+_MOST_SPLITS = 8
+
+
+def default_tile(shape: Shape, gpu: Gpu) -> Tile:
+    if shape.m > 128 and vendor_can_run(shape, gpu):
+        return VENDOR_TILE
+    if _suits_ring(shape, gpu):
+        block_m = min(shape.m, 128)
+        unroll = 2 if shape.steps % 2 == 0 and block_m <= 64 else 1
+        tile, wanted = Tile("ring", block_m, 128, unroll, 1, warps=8, stages=4), 1
+    else:
+        block_m = min(max(rows_for_an_expert(shape), 16), 128 if gpu.shared_bytes > 192 << 10 else 64)
+        block_n = 64 if block_m <= 32 else 128
+        tile, wanted = Tile("plain", block_m, block_n, 1, 1, block_n // 16, 3), 6 if block_m <= 32 else 1
+    room = wanted * gpu.multiprocessors // math.prod(tile.blocks(shape))
+    if tile.design == "ring" and not room:
+        return replace(tile, design="stream")
+    return replace(tile, split_k=max(1, min(room, shape.k // 512, _MOST_SPLITS)))
+
+
+def candidates(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
+    yield VENDOR_TILE
+    yield from _ring_tiles(shape, gpu) if _suits_ring(shape, gpu) else _plain_tiles(shape, gpu)
+
+
+def unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
+    needs = {"other weights than these": False}
+    if tile.design == "vendor":
+        needs = {"a linear layer whose sizes and scales cuBLAS takes on this GPU": vendor_can_run(shape, gpu)}
+    elif tile.design == "plain":
+        needs = {"a block_m of 16 or more, and unroll 1": tile.block_m >= 16 and tile.unroll == 1}
+    elif tile.design in HOPPER_DESIGNS:
+        most = _most_ring_rows(shape)
+        needs = {
+            "a linear layer on a Hopper GPU, and K divisible by 128": _suits_ring(shape, gpu),
+            f"block_m from 8 to {most}, and two stages or more": 8 <= tile.block_m <= most
+            and tile.stages >= 2,
+            "block_n 64 with 4 warps, or 128 with 8": (tile.block_n, tile.warps) in ((64, 4), (128, 8)),
+            "split_k 1": tile.design == "ring" or tile.split_k == 1,
+        }
+    return next((need for need, met in needs.items() if not met), None)
+
+
+def shared_bytes(tile: Tile, shape: Shape) -> int:
+    """About what the kernel takes, and no less."""
+    step_bytes = 128 * (tile.block_m + tile.block_n)
+    if tile.design in HOPPER_DESIGNS:
+        return step_bytes * tile.unroll * tile.stages + 32 * tile.block_n + 512
+    return step_bytes * (tile.stages + 1)  # with room for operands that are widened
+
+
+def vendor_can_run(shape: Shape, gpu: Gpu) -> bool:
+    if shape.experts or shape.n % 16 or shape.k % 16:
+        return False
+    if shape.weights == "fp8_block":
+        return gpu.capability == 90 and shape.k % 128 == 0
+    return gpu.capability >= 89
+
+
+def _suits_ring(shape: Shape, gpu: Gpu) -> bool:
+    return gpu.capability == 90 and shape.k % 128 == 0 and not shape.experts
+
+
+def _most_ring_rows(shape: Shape) -> int:
+    """Block scales take a second set of sums."""
+    return 128 if shape.weights == "fp8_block" else 256
+
+
+def _ring_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
+    """As for MXFP8, each takes over half the shared memory."""
+    rows = min(shape.m, _most_ring_rows(shape))
+    splits: list[tuple[Design, int]] = [("stream", 1), *(("ring", k) for k in range(1, _MOST_SPLITS + 1))]
+    for (design, split_k), block_m, block_n, unroll, stages in itertools.product(
+        splits, (rows, rows // 2), (64, 128), (1, 2, 3, 4), range(2, 21)
+    ):
+        tile = Tile(design, block_m, block_n, unroll, split_k, block_n // 16, stages)
+        if 2 * shared_bytes(tile, shape) > gpu.shared_bytes + 8192:
+            yield tile
+
+
+def _plain_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
+    rows = max(rows_for_an_expert(shape), 16)
+    for block_m, (block_n, warps), split_k, stages in itertools.product(
+        (rows // 2, rows, 2 * rows),
+        ((32, 2), (64, 4), (128, 4), (128, 8), (256, 8)),
+        (1, 2, 4, 8),
+        range(2, 7),
+    ):
+        tile = Tile("plain", block_m, block_n, 1, split_k, warps, stages)
+        if split_k == 1 or math.prod(tile.blocks(shape)) * split_k <= 32 * gpu.multiprocessors:
+            yield tile
