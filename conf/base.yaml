@@ -227,6 +227,9 @@ bench:
   mixed_concurrency: 64
   mixed_prompt: 1024
   mixed_output: 256
+  presets: []
+  vllm: auto
+  vllm_python: null
 
 # servetune names and fills the run's folder itself.
 hydra:

@@ -77,7 +77,7 @@ def _grouped(result: GemmBenchResult) -> Iterator[Section]:
         "GB/s counts the active experts' weights. The routing is modelled.",
     ]
     if rows:
-        yield Section("Microseconds for one launch of the grouped GEMM", blocks, leads=True)
+        yield Section("Microseconds for one launch", blocks, leads=True)
 
 
 def _replay_chart(result: GemmBenchResult) -> Iterator[Chart]:
@@ -107,6 +107,7 @@ def bench_engine(result: EngineBenchResult, folder: Path) -> Findings:
     short, long = bench.decode_outputs
     decode = f"Decode: {long} tokens less {short}, after a prompt of {bench.decode_prompt}."
     sections = [Section("Speeds", [Table("model.quantization", list(speeds), rows), decode], leads=True)]
+    sections = [*_by_case(result), *sections]
     fastest = max(result.mixed_tok_s, key=result.mixed_tok_s.__getitem__)
     grounds = [
         f"The mixed workload is {bench.mixed_requests} requests of {bench.mixed_prompt} tokens in and "
@@ -115,6 +116,7 @@ def bench_engine(result: EngineBenchResult, folder: Path) -> Findings:
         if len(speeds) == 1
         else "That is the highest of the precisions. Each ran once, so no gain is stated.",
     ]
+    grounds = [*_against_vllm(result), *grounds]
     saved, precision = SavedConfig(folder, result.config_file, config), f"model.quantization={fastest}"
     headline = f"{figure(result.mixed_tok_s[fastest])} output tokens/s with {precision}"
     decision = Decision(
@@ -122,6 +124,40 @@ def bench_engine(result: EngineBenchResult, folder: Path) -> Findings:
     )
     context = [f"{model_name(config.model)}; {environment.weights} weights", environment.device]
     return Findings(context, decision, sections, [], _sheet(sections))
+
+
+def _speed_ups(result: EngineBenchResult, quantization: str) -> dict[str, float]:
+    """Of ours over vLLM, by case. Above 1 we are faster."""
+    ours, theirs = (result.by_case or {})[quantization], (result.vllm_by_case or {})[quantization]
+    return {
+        name: theirs[name] / ours[name] if case.is_a_step else ours[name] / theirs[name]
+        for name, case in result.config.bench_cases.items()
+    }
+
+
+def _by_case(result: EngineBenchResult) -> Iterator[Section]:
+    if not (result.by_case and (result.vllm_by_case or result.config.bench.presets)):
+        return
+    columns: dict[str, dict[str, str]] = {}
+    for quantization, ours in result.by_case.items():
+        columns[quantization] = {name: figure(value) for name, value in ours.items()}
+        if theirs := (result.vllm_by_case or {}).get(quantization):
+            columns[f"vLLM, {quantization}"] = {name: figure(value) for name, value in theirs.items()}
+            ratios = _speed_ups(result, quantization).items()
+            columns[f"speed-up, {quantization}"] = {name: f"{ratio:.2f}" for name, ratio in ratios}
+    cases = result.config.bench_cases.items()
+    rows = [Row(case.title, [column[name] for column in columns.values()]) for name, case in cases]
+    yield Section("Each case", [Table("case", list(columns), rows)], leads=True)
+
+
+def _against_vllm(result: EngineBenchResult) -> Iterator[str]:
+    for quantization in result.vllm_by_case or ():
+        ratios = _speed_ups(result, quantization).values()
+        yield (
+            f"With model.quantization={quantization}, ours ran faster than vLLM {result.vllm_version} in "
+            f"{sum(ratio > 1 for ratio in ratios)} of {counted(len(ratios), 'case')}, "
+            f"at {min(ratios):.2f} to {max(ratios):.2f} times its speed."
+        )
 
 
 def train_draft(result: TrainingResult, folder: Path) -> Findings:

@@ -151,3 +151,29 @@ def test_live_changes_show_in_its_counters(backend, config):
     assert (together <= 8, in_turn) == (True, 12)
     assert rise(plain | {TOKENS: 8}, "iteration_tokens_total_count")[0] >= together + 4
     assert backend.starts == 1
+
+
+def test_bench_engine_times_it_beside_ours(servetune, result, tmp_path):
+    """A wrapper gives it the stand-ins, and the settings that a CPU needs."""
+    variables = " ".join(f"{name}={value}" for name, value in ON_A_CPU.items())
+    python, wrapper = Path(os.environ["SERVETUNE_TEST_VLLM"]).with_name("python"), tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\nshift\n{variables} exec {python} {SUPPORT}/vllm_on_cpu/as_peer.py "$@"')
+    wrapper.chmod(0o755)
+    sizes = (
+        "bench.batches=[2]",
+        "bench.decode_prompt=8",
+        "bench.decode_outputs=[2,40]",
+        "bench.mixed_requests=3",
+    )
+    sizes += (
+        "bench.mixed_concurrency=2",
+        "bench.mixed_prompt=20",
+        "bench.mixed_output=3",
+        "engine.max_batch=4",
+    )
+    model = "model.quantization=none", "model.random_weights=true", "kv.memory_fraction=0.2"
+    outcome = servetune("bench", "engine", *model, *sizes, f"bench.vllm_python={wrapper}", "out=run")
+    stored = result("run")
+    assert stored.get("vllm_version") == "0.36.0", outcome.stderr
+    assert list(stored["vllm_by_case"]["none"]) == ["batch_2", "mixed"]
+    assert min(stored["vllm_by_case"]["none"].values()) > 0

@@ -22,7 +22,7 @@ _MODEL = {"model": "A preset, such as qwen3_8b", "model.path": "The model's hub 
 _DRAFT = {"draft": "none, or the head mha or gqa", "draft.path": "Another EAGLE3 head's hub id or folder"}
 _SERVING = {
     **_MODEL,
-    "model.quantization": "none, mxfp8 or nvfp4",
+    "model.quantization": "none, fp8, mxfp8 or nvfp4",
     **_DRAFT,
     "workload": "gsm8k, mt_bench or synthetic",
     "workload.path": "A file of your prompts, conversations or trace",
@@ -173,13 +173,15 @@ COMMANDS = {
     ),
     "bench engine": Command(
         "bench_engine",
-        "Time decode steps and a mixed workload",
+        "Time decode steps and mixed workloads, beside vLLM",
         {
             **_MODEL,
             "bench.quantizations": "The weight formats to run",
             "bench.batches": "The batch sizes at which a decode step is timed",
             "bench.mixed_requests": "The mixed workload's number of requests",
             "bench.mixed_concurrency": "Its number of clients",
+            "bench.presets": "More cases: all, or a list such as [decode_256,prefill]",
+            "bench.vllm_python": "A Python that has vLLM, which then runs the same cases",
             **_OUT,
         },
         "model=qwen3_8b model.random_weights=true bench.batches=[1,16]",

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
+from importlib.util import find_spec
 from typing import Any, get_args
 
 from servetune.kernels.gemm.tiles import GemmBackend
@@ -112,7 +113,7 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
     has_bundled_head = is_default_model and not random_weights and takes_our_settings
     if quantization not in ("auto", None):  # only `auto` may become a format that our runtime lacks
         check_choice("model.quantization", quantization, get_args(Quantization), takes_auto=True)
-    quantized = "nvfp4" if stored_as == "nvfp4" else "mxfp8"
+    quantized = stored_as if stored_as in ("fp8", "nvfp4") else "mxfp8"
     automatic: dict[str, Any] = _BY_DEVICE[device] | {
         "device": device,
         "draft.name": "eagle3" if tree.get("draft.path") else "gqa" if has_bundled_head else "none",
@@ -122,6 +123,7 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
         "model.quantization": stored_as,
         "bench.shapes": "minimax_m3_tp1" if is_default_model else "model",
         "bench.quantizations": ["none", quantized] if quantization == "auto" else [quantization],
+        "bench.vllm": bool(tree.get("bench.vllm_python")) or (device == "cuda" and bool(find_spec("vllm"))),
         "search.objective": "goodput"
         if isinstance(goodput, dict) and any(goodput.values())
         else "throughput",

@@ -15,6 +15,7 @@ from pydantic import Field
 from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.base.fields import AbsolutePath, Frozen, whole
 from servetune.tuner.base.text import flatten
+from servetune.tuner.config.bench_cases import Case
 from servetune.tuner.config.sections.backend import BackendConfig
 from servetune.tuner.config.sections.commands import (
     BenchConfig,
@@ -118,6 +119,10 @@ class Config(Frozen):
     @property
     def processes(self) -> int:
         return sum(role.layout.tp for role in self.placements)
+
+    @property
+    def bench_cases(self) -> dict[str, Case]:
+        return self.bench.cases((self.workload.temperature, self.workload.top_p))
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -53,3 +53,4 @@ class EngineSpeed:
     mixed_tok_s: float
     weight_bytes: int | None  # as allocated on a GPU
     ready_s: float
+    by_case: dict[str, float]

@@ -10,6 +10,7 @@ from servetune.kernels.gemm.tiles import Tiles
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.engine.spec import EngineSpec
 from servetune.runtime.scheduling.pages import pages_for
+from servetune.tuner.config.bench_cases import PRESETS, Pass
 from servetune.tuner.config.schema import Config
 from servetune.tuner.processes.services import EngineBenchService
 from servetune.tuner.traffic.workloads import build_conversations, salted
@@ -41,53 +42,55 @@ class EngineBench(EngineBenchService):
                 if on_gpu:
                     torch.cuda.synchronize()
                 ready_s = time.perf_counter() - started
-                each = pages_for(bench.decode_prompt + bench.decode_outputs[1], config.kv.page_size)
-                if engine.kv.pools[0].pages * role.layout.replicas < max(bench.batches) * each:
-                    raise BadInput(
-                        f"bench.batches: the KV pool cannot hold {max(bench.batches)} requests. Use fewer."
-                    )
+                _check_pool(config, engine.kv.pools[0].pages * role.layout.replicas)
                 with ranks.serving(config.processes) as server:
-                    return EngineSpeed(*_speeds(server, config, self._report), weight_bytes, ready_s)
+                    by_case = _figures(server, config, self._report)
+        found = {case: by_case[name] for name, case in config.bench_cases.items()}
+        sampling = config.workload.temperature, config.workload.top_p
+        decode_ms = {batch: found[bench.step_case(batch, sampling)] for batch in bench.batches}
+        return EngineSpeed(decode_ms, found[bench.mixed_case(sampling)], weight_bytes, ready_s, by_case)
+
+
+def _check_pool(config: Config, pages: int) -> None:
+    """A step is timed with its whole batch in the pool."""
+    for name, case in config.bench_cases.items():
+        timed, key = case.timed, f"bench.presets ({name})" if name in PRESETS else "bench.batches"
+        if case.is_a_step and pages < timed.clients * pages_for(
+            timed.prompt + timed.output, config.kv.page_size
+        ):
+            raise BadInput(f"{key}: the KV pool cannot hold {timed.clients} requests. Use fewer.")
 
 
 def _spec(config: Config, tiles: Tiles = ()) -> EngineSpec:
-    bench, source = config.bench, open_source(config.model)
-    context = max(bench.decode_prompt + bench.decode_outputs[1], bench.mixed_prompt + bench.mixed_output)
+    source, passes = open_source(config.model), [case.timed for case in config.bench_cases.values()]
+    context = max(each.prompt + each.output for each in passes)
     if context > source.context_limit:
         raise BadInput(
             f"bench: a request has {context} tokens, past the model's limit of {source.context_limit}. "
-            "Lower bench.mixed_prompt, bench.decode_prompt or the outputs."
+            "Lower bench.mixed_prompt, bench.decode_prompt or the outputs, or leave out a preset."
         )
     # No prompt is found again, so a prefix cache needs no room of its own.
-    demand = Demand(context, context - 1, samples=config.workload.temperature > 0, tokens=0)
+    demand = Demand(context, context - 1, samples=any(each.temperature > 0 for each in passes), tokens=0)
     return role_specs(config, demand, tiles).decoding
 
 
-def _speeds(server: Server, config: Config, report: Progress) -> tuple[dict[int, float], float]:
-    bench, source = config.bench, open_source(config.model)
-    short, long = bench.decode_outputs
-    passes = itertools.count()
+def _figures(server: Server, config: Config, report: Progress) -> dict[str, float]:
+    source, cases = open_source(config.model), config.bench_cases
+    passes, figures = itertools.count(), dict[str, float]()
 
-    def seconds(requests: int, prompt: int, output: int, concurrency: int, share_done: float) -> float:
-        lengths = {"requests": requests, "prompt_tokens": prompt, "max_tokens": output, "length_spread": 0.0}
-        workload = config.workload.model_copy(update={"name": "synthetic", "shared_prefix": 0, **lengths})
+    def seconds(wanted: Pass) -> float:
+        workload = config.workload.model_copy(
+            update={"name": "synthetic", "shared_prefix": 0, "length_spread": 0.0}
+            | {"requests": wanted.requests, "prompt_tokens": wanted.prompt, "max_tokens": wanted.output}
+            | {"temperature": wanted.temperature, "top_p": wanted.top_p}
+        )
         # Each pass sends the same prompts, and must not find them in a prefix cache.
         conversations = salted(build_conversations(workload, source, config.seed), str(next(passes)))
-        records = run_clients(server, conversations, concurrency, lambda _: report(share_done))
+        records = run_clients(
+            server, conversations, wanted.clients, lambda _: report(len(figures) / len(cases))
+        )
         return max(record.finished_s for record in records)
 
-    seconds(max(bench.batches), bench.decode_prompt, short, max(bench.batches), 0)  # a warm-up
-    decode_ms = {}
-    for done, batch in enumerate(bench.batches):
-        share_done = done / (len(bench.batches) + 1)
-        more, fewer = (seconds(batch, bench.decode_prompt, n, batch, share_done) for n in (long, short))
-        if more <= fewer:
-            raise RuntimeError(
-                f"{long} tokens took no longer than {short}, so the step's time is lost in noise"
-            )
-        decode_ms[batch] = 1e3 * (more - fewer) / (long - short)
-    share_done = len(bench.batches) / (len(bench.batches) + 1)
-    mixed = seconds(
-        bench.mixed_requests, bench.mixed_prompt, bench.mixed_output, bench.mixed_concurrency, share_done
-    )
-    return decode_ms, bench.mixed_requests * bench.mixed_output / mixed
+    for name, case in cases.items():
+        figures[name] = case.figure(seconds)
+    return figures

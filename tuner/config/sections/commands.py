@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from servetune.kernels.shapes.gemm import Quantization
 from servetune.tuner.base.fields import AbsolutePath, FolderOrHubId, Frozen, Release, number, whole
+from servetune.tuner.config.bench_cases import PRESETS, Case, Pass
 from servetune.tuner.config.sections.serving import MAX_BATCH, BatchSizes
 from servetune.tuner.traffic.settings import MAX_REQUESTS
 
@@ -62,6 +63,12 @@ class KVSizeConfig(Frozen):
     tp: int = whole(1, 1024)
 
 
+def _known_preset(name: str) -> str:
+    if name not in PRESETS:
+        raise ValueError(name)
+    return name
+
+
 class BenchConfig(Frozen):
     rows: BatchSizes = Field(min_length=1)
     shapes: (
@@ -71,7 +78,7 @@ class BenchConfig(Frozen):
         description="minimax_m3_tp1, minimax_m3_tp4, model, or a list of [N,K,count], with K divisible by 32"
     )
     quantizations: tuple[Quantization, ...] = Field(
-        min_length=1, description="a list of none, mxfp8 and nvfp4"
+        min_length=1, description="a list of none, fp8, mxfp8 and nvfp4"
     )
     batches: BatchSizes = Field(min_length=1)
     decode_prompt: int = whole(1, 1 << 16)
@@ -80,3 +87,23 @@ class BenchConfig(Frozen):
     mixed_concurrency: int = whole(1, MAX_BATCH)
     mixed_prompt: int = whole(1, 1 << 16)
     mixed_output: int = whole(1, 1 << 16)
+    presets: Literal["all"] | tuple[Annotated[str, AfterValidator(_known_preset)], ...] = Field(
+        description=f"all, or a list of {', '.join(PRESETS)}"
+    )
+    vllm: bool
+    vllm_python: str | None = Field(description="the path of a Python that has vLLM, or null")
+
+    def step_case(self, batch: int, sampling: tuple[float, float]) -> Case:
+        short, long = self.decode_outputs
+        return Case(Pass(batch, self.decode_prompt, long, batch, *sampling), short)
+
+    def mixed_case(self, sampling: tuple[float, float]) -> Case:
+        sizes = self.mixed_requests, self.mixed_prompt, self.mixed_output, self.mixed_concurrency
+        return Case(Pass(*sizes, *sampling))
+
+    def cases(self, sampling: tuple[float, float]) -> dict[str, Case]:
+        """Those that the keys describe, and the presets. One that is both goes by the preset's name."""
+        own = {f"batch_{batch}": self.step_case(batch, sampling) for batch in self.batches}
+        own["mixed"] = self.mixed_case(sampling)
+        presets = {name: PRESETS[name] for name in (PRESETS if self.presets == "all" else self.presets)}
+        return {name: case for name, case in own.items() if case not in presets.values()} | presets

@@ -50,6 +50,9 @@ class EngineBenchResult(Result):
     mixed_tok_s: dict[str, float]
     weight_bytes: dict[str, int | None]
     ready_s: dict[str, float]
+    by_case: dict[str, dict[str, float]] | None = optional()  # ms for a step, or else output tokens/s
+    vllm_by_case: dict[str, dict[str, float]] | None = optional()
+    vllm_version: str | None = optional()
 
 
 class TrainedHead(Stored):

@@ -1,0 +1,1 @@
+"""vLLM as the peer of `bench engine`."""
