@@ -31,6 +31,7 @@ class StepCounts:
     replays_by_size: Counter[int] = field(default_factory=Counter)
     prefill: int = 0  # steps with a prompt chunk, decoding rows beside it or not
     prefill_replays: int = 0
+    prefill_by_tokens: Counter[int] = field(default_factory=Counter)  # of those that a graph could hold
     preemptions: int = 0
 
 
@@ -201,9 +202,11 @@ class Engine:
         slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
         if prefills:
             self.counts.prefill += 1
-            if not scores and (size := self.prefill_graphs.size_for(rows, tokens)):
-                self.counts.prefill_replays += 1
-                return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
+            if not scores and rows <= self.prefill_graphs.rows:
+                self.counts.prefill_by_tokens[tokens] += 1
+                if size := self.prefill_graphs.size_for(tokens):
+                    self.counts.prefill_replays += 1
+                    return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
         else:
             self.counts.decode_by_batch[rows] += 1
             if size := self.graphs.size_for(rows):

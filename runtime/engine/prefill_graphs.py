@@ -22,18 +22,17 @@ class PrefillGraphs:
         self._program, self._gemm = program, gemm
         self._sizes = sorted(token_counts)
         self._device = program.model.device
-        self._rows = min(program.table.padding_slot, _MOST_ROWS)
-        self._slots = upload([program.table.padding_slot] * (self._rows + 1), self._device)
-        self._starts = upload([0] * (self._rows + 2), self._device)
+        self.rows = min(program.table.padding_slot, _MOST_ROWS)
+        self._slots = upload([program.table.padding_slot] * (self.rows + 1), self._device)
+        self._starts = upload([0] * (self.rows + 2), self._device)
         self.replays = Replays(self.run_uncaptured, self._sizes, self._device)
 
-    def size_for(self, rows: int, tokens: int) -> int | None:
-        """The graph that serves a step, or None if the step runs eagerly."""
-        fitting = (size for size in self._sizes if size >= tokens)
-        return next(fitting, None) if rows <= self._rows else None
+    def size_for(self, tokens: int) -> int | None:
+        """The graph that serves a step of up to `rows` rows, or None if the step runs eagerly."""
+        return next((size for size in self._sizes if size >= tokens), None)
 
     def replay(self, slots: Sequence[int], query_lengths: Sequence[int], size: int) -> StepResult:
-        unused = self._rows - len(slots)
+        unused = self.rows - len(slots)
         starts = [*accumulate([*query_lengths, *[0] * unused], initial=0)]
         self._slots[:-1] = upload([*slots, *[self._program.table.padding_slot] * unused], self._device)
         self._starts[:-1] = upload(starts, self._device)

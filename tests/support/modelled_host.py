@@ -25,7 +25,14 @@ from some_gpus import H100
 
 GEMMS = ((Shape(1, 4096, 4096), 1), (Shape(1, 24576, 4096), 1))
 EXPERTS = ((Shape(1, 3072, 2048, "nvfp4", 32, 0.5), 1),)
-VERSIONS = {"torch": "2.11", "triton": "3.6.0", "gemm_kernel": "abc", "grouped_kernel": "abc"}
+IN_FP8 = ((Shape(1, 4096, 4096, "fp8"), 1),)
+VERSIONS = {
+    "torch": "2.11",
+    "triton": "3.6.0",
+    "gemm_kernel": "abc",
+    "grouped_kernel": "abc",
+    "fp8_kernel": "abc",
+}
 
 
 def tile_us(shape, tile):
@@ -104,7 +111,8 @@ class Host(DeviceService, TextService, ServingService, TileService):
         return Loaded(self.gemms(config), None, "prompts")
 
     def gemms(self, config):
-        return {"none": (), "mxfp8": GEMMS, "nvfp4": GEMMS[:1] + EXPERTS}[config.model.quantization]
+        by_format = {"none": (), "mxfp8": GEMMS, "nvfp4": GEMMS[:1] + EXPERTS, "fp8": IN_FP8}
+        return by_format[config.model.quantization]
 
     def bench_grouped(self, shape, tile, activations):
         return GroupedSpeed(shape, tile_us(shape, tile), 9.0, 20.0, shape.active * shape.matrix_bytes)
@@ -148,6 +156,10 @@ class Host(DeviceService, TextService, ServingService, TileService):
             milliseconds += steps * step_ms(size or 8 * batch + 16, trial.tiles)
         prompts = prompts_of(trial.loaded_config, self.settings.get("shared_prefix", 0))
         is_reused = config.kv.prefix_cache and self.settings.get("shared_prefix")
+        long_steps = {self.settings["long_prompts"]: count} if "long_prompts" in self.settings else {}
+        milliseconds *= (
+            0.8 if 0 < max(long_steps, default=0) <= max([0, *config.engine.prefill_graphs]) else 1
+        )
         milliseconds *= (0.8 if is_reused else 1) * self.settings.get("slowdown", 1)
         seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, 0.001))
         if seconds > 2 * give_up_after_s:
@@ -160,7 +172,7 @@ class Host(DeviceService, TextService, ServingService, TileService):
         return Measurement(
             config.draft.tokens,
             tuple(RequestRecord(prompt, [2] * tokens, *times, n, rounds) for n, prompt in enumerate(prompts)),
-            Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0),
+            Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0, long_steps),
             GemmUse("none", "none", None, (), ()),
             KVUse(1, 1, 1, 0, 1.0, 1),
             self.environment,

@@ -1,6 +1,6 @@
 """What a backend measured: raw times and counts, as plain, frozen values that serialise to JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from servetune.kernels.gemm.tile_table import Origin
 from servetune.kernels.launch.gpu import Gpu
@@ -75,6 +75,7 @@ class Steps:
     prefill: int
     prefill_replays: int
     preemptions: int
+    prefill_by_tokens: dict[int, int] = field(default_factory=dict)  # of those that a graph could hold
 
 
 @dataclass(frozen=True)

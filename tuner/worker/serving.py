@@ -129,8 +129,9 @@ class Serving:
         if served < len(self._conversations):
             reason = f"{len(self._conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
             return Failure(reason, pruned=True)
-        by_batch, by_size = (
-            dict(sorted(c.items())) for c in (counts.decode_by_batch, counts.replays_by_size)
+        by_batch, by_size, by_tokens = (
+            dict(sorted(c.items()))
+            for c in (counts.decode_by_batch, counts.replays_by_size, counts.prefill_by_tokens)
         )
         gemm_use = self._gemm_use(engine.gemms, trial)
         if config.probes.logit_requests or config.probes.multiple_choice:
@@ -139,7 +140,7 @@ class Serving:
         return Measurement(
             trial.config.draft.tokens,
             self._probes.marked(records, self._conversations),
-            Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions),
+            Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions, by_tokens),
             gemm_use,
             _kv_use(engine, capacity),
             environment_of(config.device),

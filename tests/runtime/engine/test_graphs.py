@@ -125,6 +125,11 @@ def test_prefill_graphs_change_no_token(pages, temperature, checkpoints, device)
     expected = generate(make_engine(model, **settings), prompts, 20, sampling=sampling)
     assert generate(engine, prompts, 20, sampling=sampling) == expected
     assert 0 < engine.counts.prefill_replays < engine.counts.prefill  # decoding rows push some past 24
+    held = sum(steps for tokens, steps in engine.counts.prefill_by_tokens.items() if tokens <= 24)
+    assert (held, engine.counts.prefill_by_tokens.total()) == (
+        engine.counts.prefill_replays,
+        engine.counts.prefill,
+    )
     assert (engine.counts.preemptions > 0) == (pages == 30)
 
 

@@ -9,6 +9,7 @@ from servetune.runtime.drafts.table import DRAFTERS
 from servetune.runtime.parallel.layout import Layout
 from servetune.tuner.base.fields import AbsolutePath, Flag, FolderOrHubId, Frozen, ascending, number, whole
 
+MAX_PREFILL_GRAPH = 1 << 14
 MAX_BATCH = 1024
 MAX_DRAFT_LENGTH = 64
 
@@ -79,9 +80,9 @@ class ContextConfig(ParallelConfig):
 class EngineConfig(Frozen):
     max_batch: int = whole(1, MAX_BATCH)
     prefill_chunk: int = whole(1, 1 << 16)
-    prefill_graphs: Annotated[tuple[Annotated[int, whole(1, 1 << 14)], ...], AfterValidator(ascending)] = (
-        Field(description=f"a list of token counts from 1 to {1 << 14}, such as [64,128]")
-    )
+    prefill_graphs: Annotated[
+        tuple[Annotated[int, whole(1, MAX_PREFILL_GRAPH)], ...], AfterValidator(ascending)
+    ] = Field(description=f"a list of token counts from 1 to {MAX_PREFILL_GRAPH}, such as [64,128]")
 
 
 class KVConfig(Frozen):

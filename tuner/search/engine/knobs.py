@@ -169,7 +169,7 @@ _OF_THE_STOCK_ENGINE = {
     ],
 }
 _OF_OUR_CONFIG = [
-    *(replace(knob, cost="restart") for knob in KNOBS if not knob.is_load),
+    *(replace(knob, cost="restart") for knob in KNOBS if not knob.is_load and knob.name != "prefill_graphs"),
     Knob("graph_sizes", "graphs.batch_sizes", _graph_lists, "restart", "graph sizes"),
     Knob(
         "padding",

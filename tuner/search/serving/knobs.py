@@ -8,6 +8,8 @@ from typing import Any, get_args
 from servetune.tuner.config.capabilities import Capabilities
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
+from servetune.tuner.config.space import leaves_of
+from servetune.tuner.search.serving.prefill_sizes import extended_sizes, prefill_steps
 from servetune.tuner.search.serving.shared_prefixes import reusable_share
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Cost, Settings, StudyKnob, frozen
@@ -63,6 +65,18 @@ def _prefill_chunks(config: Config, baseline: Measurement) -> Iterable[int]:
     return {min(chunk, in_flight): chunk for chunk in chunks}.values()
 
 
+def _prefill_graphs(config: Config, baseline: Measurement) -> Iterable[list[int]]:
+    sizes = config.engine.prefill_graphs
+    extended = extended_sizes(sizes, prefill_steps(config, baseline), config.search.max_graphs)
+    return [extended] if len(extended) > len(sizes) else []
+
+
+def _searched_prefill_graphs(config: Config) -> tuple[int, ...] | None:
+    """None keeps a list that nobody chose out of every trial's name."""
+    is_given = any(leaf.key == "engine.prefill_graphs" for leaf in leaves_of(config.search.space))
+    return config.engine.prefill_graphs if is_given else None
+
+
 def _prefix_caches(config: Config, baseline: Measurement) -> Iterable[bool]:
     is_open = not (config.kv.prefix_cache or config.backend.own_prefix_cache)
     shares_enough = is_open and reusable_share(baseline.requests, config.kv.page_size) >= _WORTH_A_CACHE
@@ -96,6 +110,16 @@ KNOBS = [
         "prefill chunk",
         "chunk {}",
         priority=1,
+    ),
+    Knob(
+        "prefill_graphs",
+        "engine.prefill_graphs",
+        _prefill_graphs,
+        "graphs",
+        "prefill graphs",
+        priority=2,
+        read=_searched_prefill_graphs,
+        only_if_auto=True,
     ),
     Knob(
         "prefix_cache",
