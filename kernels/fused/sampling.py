@@ -4,6 +4,8 @@ A row inverts its distribution at a uniform draw. One that is truncated does so 
 and any other in the vocabulary's order. The kernel sorts nothing, and a greedy row costs it one pass.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,7 @@ from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
 
 _BLOCK = 8192
 _LOWEST = tl.constexpr(-3e38)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _COLDEST = tl.constexpr(1e-30)  # its inverse is finite
 
 
@@ -85,7 +88,7 @@ def _choose_tokens_kernel(
     temperature = tl.load(settings)
     if temperature > 0:
         top_p, top_k, min_p = tl.load(settings + 1), tl.load(settings + 2), tl.load(settings + 3)
-        sharpness = 1 / tl.maximum(temperature, _COLDEST)
+        sharpness = _LOG2_E / tl.maximum(temperature, _COLDEST)
         floor = tl.full((), _LOWEST, tl.float32)
         if min_p > 0:
             floor = tl.maximum(best + temperature * tl.log(min_p), floor)
@@ -95,7 +98,7 @@ def _choose_tokens_kernel(
             total, _, _ = _split(scores, low, best, sharpness, WIDTH, BLOCK)
         if top_p < 1:
             low, above = _level_reaching(scores, top_p * total, low, best, sharpness, WIDTH, BLOCK)
-            each = tl.maximum(tl.exp((low - best) * sharpness), _COLDEST)
+            each = tl.maximum(_weights(low, best, sharpness), _COLDEST)
             # Of the tokens that tie at that level, the nucleus takes only as many as it needs.
             total = tl.minimum(above + each * tl.maximum(tl.ceil((top_p * total - above) / each), 1), total)
         draw, high = tl.load(uniforms + row) * total, best
@@ -110,6 +113,11 @@ def _choose_tokens_kernel(
 def _block(scores: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     index = start + tl.arange(0, BLOCK)
     return index, tl.load(scores + index, mask=index < WIDTH, other=float("-inf"))
+
+
+@triton.jit
+def _weights(x: tl.tensor, best: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    return tl.exp2((x - best) * sharpness)
 
 
 @triton.jit
@@ -136,12 +144,14 @@ def _split(
     """The weight of the scores from `level` up, the lowest of them, and the highest of the others."""
     weight = tl.zeros((BLOCK,), tl.float32)
     lowest, highest = weight + best, weight + _LOWEST
+    _, ahead = _block(scores, 0, WIDTH, BLOCK)
     for start in range(0, WIDTH, BLOCK):
-        _, x = _block(scores, start, WIDTH, BLOCK)
+        x = ahead
+        _, ahead = _block(scores, start + BLOCK, WIDTH, BLOCK)  # in flight while this one is summed
         is_in = x >= level
-        weight += tl.where(is_in, tl.exp((tl.where(is_in, x, best) - best) * sharpness), 0.0)
-        lowest = tl.where(is_in & (x < lowest), x, lowest)
-        highest = tl.where((x < level) & (x > highest), x, highest)
+        weight = tl.where(is_in, weight + _weights(x, best, sharpness), weight)
+        lowest = tl.where(is_in, tl.minimum(x, lowest), lowest)
+        highest = tl.where(is_in, highest, tl.maximum(x, highest))
     return tl.sum(weight), tl.min(lowest), tl.max(highest)
 
 
@@ -188,7 +198,7 @@ def _first_reaching(
     last = tl.full((BLOCK,), -1, tl.int32)
     for start in range(0, WIDTH, BLOCK):
         index, x = _block(scores, start, WIDTH, BLOCK)
-        weight = tl.where((x >= low) & (x <= high), tl.exp((x - best) * sharpness), 0.0)
+        weight = tl.where((x >= low) & (x <= high), _weights(x, best, sharpness), 0.0)
         through = before + tl.sum(weight)
         if (first == WIDTH) & (through >= wanted):
             # A parallel scan is not exactly monotonic, so it could land on an excluded token.

@@ -39,6 +39,7 @@ def test_samples_follow_the_distribution_that_transformers_samples(settings, dev
 
 
 @pytest.mark.parametrize("step", [0, 0.5], ids=["distinct", "tied"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on weights that are masked out
 def test_the_kernel_chooses_the_references_token_in_a_batch_of_every_setting(step, device):
     rows = torch.tensor([(0.0, 0.5, 3, 0.0), *SETTINGS] * 3)
     scores = 2 * torch.randn(len(rows), 150, generator=torch.manual_seed(1))
