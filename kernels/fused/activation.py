@@ -16,6 +16,7 @@ from servetune.kernels.formats.fp8_input import (
 )
 from servetune.kernels.formats.mxfp8 import round_trip, rounded_if
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.spare_rows import empty_input
 
 _BLOCK = 1024
 
@@ -55,7 +56,7 @@ def silu_and_mul_reference(
 def silu_and_mul_triton(
     gate_up: torch.Tensor, to_mxfp8: bool = False, clamp: Clamp | None = None
 ) -> torch.Tensor:
-    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    out = empty_input(gate_up, (len(gate_up), gate_up.shape[1] // 2))
     _launch(gate_up, (out, *NO_TARGET), clamp, _BLOCK, 4, to_mxfp8)
     return out
 

@@ -8,6 +8,7 @@ from servetune.kernels.formats.fp8 import BLOCK, Scaling
 from servetune.kernels.formats.fp8_input import NO_TARGET, Fp8Input, quantize_input_reference, store_quantized
 from servetune.kernels.formats.mxfp8 import round_trip, rounded_if
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.spare_rows import empty_input
 
 
 def add_rms_norm(
@@ -55,7 +56,7 @@ def add_rms_norm_triton(
     eps: float,
     to_mxfp8: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    normed = residual.new_empty(residual.shape)
+    normed = empty_input(residual, residual.shape)
     return _launch(residual, update, weight, eps, (normed, *NO_TARGET), to_mxfp8), normed
 
 

@@ -17,9 +17,10 @@ from servetune.kernels.gemm.fp8.launch import fp8_native, fp8_reference, fp8_til
 from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
 from servetune.kernels.gemm.grouped_rules import FLOAT32_TILE
 from servetune.kernels.gemm.rules import default_tile
-from servetune.kernels.gemm.tiles import FP8_DESIGNS, GemmBackend, Tile
+from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, GemmBackend, Tile
 from servetune.kernels.launch.chaining import describe_gpu
 from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.launch.spare_rows import in_whole_blocks
 from servetune.kernels.shapes.gemm import Activations, Shape
 
 
@@ -59,7 +60,8 @@ class TritonGemm:
             )
         tile = self.launching(Shape(len(x), *weight.shape))
         ready = rounded and tile.design not in FP8_DESIGNS
-        return gemm_triton(x, weight, "bf16" if ready else self.activations, tile)
+        rows = in_whole_blocks(x, tile.block_m) if tile.design in HOPPER_DESIGNS else x
+        return gemm_triton(rows, weight, "bf16" if ready else self.activations, tile)[: len(x)]
 
     def in_fp8(self, x: Fp8Input, weight: Fp8) -> torch.Tensor:
         n, k = weight.shape
