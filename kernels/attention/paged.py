@@ -7,9 +7,11 @@ import torch
 import triton
 
 from servetune.kernels.attention.paged_kernel import attention_kernel
+from servetune.kernels.attention.prefill_kernel import PAIRS, prefill_kernel
 from servetune.kernels.formats.mxfp8 import round_trip
 from servetune.kernels.launch.chaining import arrival_counters, chaining, describe_gpu
 from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.launch.spare_rows import empty_input
 
 _MOST_SPLITS = 32
 _SHORTEST_SPLIT = 128  # keys; below this, merging costs more than splitting saves
@@ -41,9 +43,14 @@ def paged_attention(
     `to_mxfp8` rounds the result, in blocks that run along all of a token's heads.
     """
     if queries.is_cuda:
-        tile = attention_tile(queries, keys, rows, describe_gpu(queries.device))
-        fused = to_mxfp8 and queries.shape[2] % 32 == 0
-        out = paged_attention_triton(queries, keys, values, rows, tile, fused)
+        gpu = describe_gpu(queries.device)
+        tile = attention_tile(queries, keys, rows, gpu)
+        holds_prompts = queries.shape[:2].numel() > PAIRS.value * keys.shape[2] * len(rows.context_lengths)
+        if holds_prompts and tile.splits == 1 and suits_hopper_kernel(keys, queries.dtype, gpu):
+            out, fused = prefill_attention_hopper(queries, keys, values, rows), False
+        else:
+            fused = to_mxfp8 and queries.shape[2] % 32 == 0
+            out = paged_attention_triton(queries, keys, values, rows, tile, fused)
     else:
         out, fused = paged_attention_reference(queries, keys, values, rows), False
     return round_trip(out.flatten(1)).view_as(out) if to_mxfp8 and not fused else out
@@ -104,7 +111,7 @@ def paged_attention_triton(
     group, row_count = heads // kv_heads, len(rows.context_lengths)
     padded_dim = max(32, triton.next_power_of_2(dim))
     blocks = tokens * group // tile.block_q + row_count
-    out = queries.new_empty(queries.shape)
+    out = empty_input(queries, queries.shape)
     partials = arrivals = None
     if tile.block_q < 128:  # with one split too, so that the size of a batch never selects a new kernel
         shared = blocks * kv_heads if tile.splits > 1 else 1
@@ -127,5 +134,27 @@ def paged_attention_triton(
         num_warps=tile.warps,
         num_stages=tile.stages,
         **chaining(out.device),
+    )
+    return out
+
+
+def suits_hopper_kernel(keys: torch.Tensor, dtype: torch.dtype, gpu: Gpu) -> bool:
+    return gpu.capability == 90 and keys.dtype == dtype == torch.bfloat16 and keys.shape[3] in (64, 128)
+
+
+def prefill_attention_hopper(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, rows: PagedRows
+) -> torch.Tensor:
+    tokens, heads, dim = queries.shape
+    _, page_size, kv_heads, _ = keys.shape
+    group, row_count = heads // kv_heads, len(rows.context_lengths)
+    out = empty_input(queries, queries.shape)
+    prefill_kernel[(tokens * group // PAIRS.value + row_count, kv_heads)](
+        *(queries.contiguous(), keys, values, out),
+        *(rows.query_starts, rows.context_lengths, rows.page_table, row_count, rows.page_table.stride(0)),
+        *(keys.stride(0), page_size, kv_heads, group, dim, math.log2(math.e) / math.sqrt(dim)),
+        num_warps=4,
+        maxnreg=168,
+        launch_pdl=True,
     )
     return out

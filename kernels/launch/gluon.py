@@ -14,3 +14,11 @@ copy_by_threads = getattr(async_copy, "async_load", None) or async_copy.async_co
 def release(emptied: gl.shared_memory_descriptor, due: gl.tensor) -> None:
     barrier()  # one thread signals for its whole group
     mbarrier.arrive(emptied, pred=due)
+
+
+@gluon.jit
+def as_left_operand(pairs: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    """Reads each 32-bit register as the two bf16 values that it holds."""
+    doubled = gl.join(pairs, pairs).reshape(pairs.shape[0], 2 * pairs.shape[1])
+    placed = gl.convert_layout(doubled, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [placed], gl.bfloat16, is_pure=True, pack=2)

@@ -26,7 +26,7 @@ LAYER_OPS = {
 }
 MOE_OPS = {"route", "group", "combine", "widen_nvfp4"}
 WITH_PRODUCTS = {"attention_kernel", "block_scores_kernel", "sparse_attention_kernel", "grouped_gemm"}
-ONLY_ON_HOPPER = {"direct_gemm"}
+ONLY_ON_HOPPER = {"direct_gemm", "prefill_kernel"}
 
 
 @pytest.mark.parametrize("name", GPUS)

@@ -107,6 +107,8 @@ def launch_layer_ops():
         rows = attention.PagedRows(index.new_zeros(3), index.new_zeros(2), index.new_zeros(2, 64))
         tile = attention.attention_tile(queries, keys, rows, GPU)
         attention.paged_attention_triton(queries, keys, values, rows, tile, to_mxfp8=tokens == 2)
+    if attention.suits_hopper_kernel(keys := bf16(4, 16, 8, 128), torch.bfloat16, GPU):
+        attention.prefill_attention_hopper(bf16(600, 32, 128), keys, keys, rows)
     norm.add_rms_norm_triton(bf16(2, 576), None, bf16(576), 1e-5)
     norm.add_rms_norm_triton(bf16(2, 4096), bf16(2, 4096), bf16(4096), 1e-5, to_mxfp8=True)
     activation.silu_and_mul_triton(bf16(2, 3072), to_mxfp8=True)

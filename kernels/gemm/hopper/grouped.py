@@ -17,8 +17,9 @@ from servetune.kernels.gemm.grouped_kernel import (
     nibbles_ptx,
     pairs_of_block,
 )
-from servetune.kernels.gemm.hopper.operands import as_left_operand, linear_layout, mxfp8_pairs
+from servetune.kernels.gemm.hopper.operands import linear_layout, mxfp8_pairs
 from servetune.kernels.launch.chaining import await_earlier_kernels
+from servetune.kernels.launch.gluon import as_left_operand
 
 _NIBBLES_PTX = gl.constexpr(nibbles_ptx(factors=1))
 

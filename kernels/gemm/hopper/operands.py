@@ -8,6 +8,8 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from servetune.kernels.launch.gluon import as_left_operand
+
 # Two of a word's E4M3 bytes, chosen by $3, and their scale twice over as bf16 in; two bf16 values out.
 # gemm_designs._WIDEN_PTX explains the steps.
 _WIDEN_PAIR_PTX = gl.constexpr("""{
@@ -117,11 +119,3 @@ def _factor(word: gl.tensor, block: gl.tensor) -> gl.tensor:
 def _widened_pairs(codes: gl.tensor, factors: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
     operands = [codes, factors, gl.full_like(codes, BYTES)]
     return gl.inline_asm_elementwise(_WIDEN_PAIR_PTX, "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
-def as_left_operand(pairs: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
-    """Reads each 32-bit register as the two bf16 values that it holds."""
-    doubled = gl.join(pairs, pairs).reshape(pairs.shape[0], 2 * pairs.shape[1])
-    placed = gl.convert_layout(doubled, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [placed], gl.bfloat16, is_pure=True, pack=2)

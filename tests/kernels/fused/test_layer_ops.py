@@ -10,6 +10,7 @@ from servetune.kernels.attention import paged as attention
 from servetune.kernels.attention.paged import AttentionTile
 from servetune.kernels.formats import mxfp8
 from servetune.kernels.fused import activation, norm, rope
+from servetune.kernels.launch.chaining import describe_gpu
 
 ATTENTION_TILES = {
     "decode": AttentionTile(block_q=16, block_kv=32, splits=1, warps=4, stages=2),
@@ -28,7 +29,10 @@ def int32(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-@pytest.mark.parametrize("way", ["reference", "as the engine chooses", *ATTENTION_TILES])
+@pytest.mark.parametrize(
+    "way",
+    ["reference", "as the engine chooses", *ATTENTION_TILES, pytest.param("hopper", marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize(
     ("kv_heads", "group", "dim", "page_size", "rows"),
     [
@@ -43,6 +47,7 @@ def int32(values, device):
         pytest.param(2, 4, 128, 16, [(0, 700), (333, 1), (0, 0), (1000, 161)], marks=pytest.mark.gpu),
         pytest.param(1, 7, 128, 5, [(127, 130), (0, 1), (1, 300)], marks=pytest.mark.gpu),
         pytest.param(3, 1, 128, 128, [(256, 513)], marks=pytest.mark.gpu),
+        pytest.param(3, 3, 64, 16, [(5, 1), *[(0, 0)] * 128, (900, 300)], marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.thorough("rows1-", "rows2-", "rows5-", "rows7-")
@@ -52,6 +57,8 @@ def test_paged_attention_equals_dense_attention(way, kv_heads, group, dim, page_
     # Groups may be views with a page stride of their own. NaN shows any read of what was never written.
     pool = torch.full((table.numel(), 2, page_size, kv_heads, dim), torch.nan, dtype=dtype, device=device)
     keys, values = pool.unbind(1)
+    if way == "hopper" and not attention.suits_hopper_kernel(keys, dtype, describe_gpu(device)):
+        pytest.skip("not offered")
     queries, expected = [], []
     for pages, (cached, new) in zip(table, rows, strict=True):
         position = torch.arange(cached + new, device=device)
@@ -68,6 +75,7 @@ def test_paged_attention_equals_dense_attention(way, kv_heads, group, dim, page_
     attend = {
         "reference": attention.paged_attention_reference,
         "as the engine chooses": attention.paged_attention,
+        "hopper": attention.prefill_attention_hopper,
     }.get(way) or partial(attention.paged_attention_triton, tile=ATTENTION_TILES[way])
     first = attend(torch.cat(queries), keys, values, layout)
     assert_close(first, torch.cat(expected).to(dtype))
