@@ -12,7 +12,7 @@ from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
 from servetune.kernels.fused.routing import Groups, group
-from servetune.kernels.gemm.checks import WrongResult, checked_error, random_matrix
+from servetune.kernels.gemm.checks import WrongResult, check_product, random_matrix
 from servetune.kernels.gemm.grouped import grouped_reference, grouped_triton, nvfp4_native
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.timing import capture, device_ms
@@ -93,14 +93,14 @@ class GroupedTrial:
             partial(self._tiled, weight, groups, tile)
             for weight, groups in zip(self._weights, self._groups, strict=True)
         ]
-        checked_error(launches[0](), self._reference)
+        check_product(launches[0](), self._reference, self._shape)
         return self._timed(launches, repeats)
 
     def peer_microseconds(self) -> float:
         """torch's grouped GEMM in bf16, on rows sorted beforehand. For a linear layer, the native path."""
         first = self._groups[0]
         if first is None:
-            checked_error(self._native(self._weights[0]), self._reference, tolerance=8e-3)
+            check_product(self._native(self._weights[0]), self._reference, self._shape, tolerance=8e-3)
             return self._timed([partial(self._native, weight) for weight in self._weights], 5)
         size = self._shape.experts, self._shape.n, self._shape.k
         distinct = {id(weight): weight for weight in self._weights}
@@ -111,7 +111,7 @@ class GroupedTrial:
             partial(torch._grouped_mm, self._x[g.order], stacks[id(w)], g.counts.cumsum(0, dtype=torch.int32))
             for w, g in zip(self._weights, filter(None, self._groups), strict=True)
         ]
-        checked_error(launches[0](), self._reference[first.order], tolerance=8e-3)
+        check_product(launches[0](), self._reference[first.order], self._shape, tolerance=8e-3)
         return self._timed(launches, 5)
 
     def _prepared(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Holding a GEMM's result against its reference."""
 
+import math
 from functools import cache
 
 import torch
@@ -25,15 +26,30 @@ def random_matrix(rows: int, k: int, device: torch.device) -> torch.Tensor:
     return blocks.mul_(torch.randn_like(blocks[..., :1]).exp()).view(rows, k)
 
 
-def checked_error(out: torch.Tensor, reference: torch.Tensor, tolerance: float = TOLERANCE) -> float:
+def checked_error(
+    out: torch.Tensor, reference: torch.Tensor, tolerance: float = TOLERANCE, spread: float = 4
+) -> float:
     """The relative error of `out`. Single elements count too, since a norm hides a few bad ones."""
     difference = out.double() - reference
     error = (difference.norm() / reference.norm()).item()
-    allowed = 4 * tolerance * (reference.abs() + reference.square().mean().sqrt())
+    allowed = spread * tolerance * (reference.abs() + reference.square().mean().sqrt())
     strays = int((~(difference.abs() <= allowed)).sum())
     if strays or not error < tolerance:
         raise WrongResult(f"relative error {error:.1e} (limit {tolerance:.0e}), {strays} elements far off")
     return error
+
+
+def check_product(
+    out: torch.Tensor, reference: torch.Tensor, shape: Shape, tolerance: float = TOLERANCE
+) -> None:
+    """Under row scales, all of K is summed in Hopper's FP8 tensor cores, which cut each sum to 14 bits.
+
+    That error grows with K, and is far larger in the few elements whose sum is large on the way.
+    """
+    if shape.weights == "fp8":
+        checked_error(out, reference, tolerance * max(math.sqrt(shape.k / 4096), 1), spread=16)
+    else:
+        checked_error(out, reference, tolerance)
 
 
 @cache

@@ -16,6 +16,8 @@ from servetune.tuner import cli
 from servetune.tuner.base.text import as_typed
 from servetune.tuner.commands.bench_gemm import minimax_m3
 
+_BUDGET = "bench.rows=[8,16,32,64,128,256]", "search.tile_trials=64"
+
 
 def rebuild(model_paths: Sequence[str]) -> int:
     weights = {(n, k) for tp in (1, 4) for n, k, _ in minimax_m3(tp)}
@@ -24,11 +26,15 @@ def rebuild(model_paths: Sequence[str]) -> int:
         model, _ = source.outline(source.placement(torch.bfloat16, torch.device("meta"), "mxfp8"))
         weights |= {(shape.n, shape.k) for shape in model.gemms()}
     shapes = as_typed([[n, k, 1] for n, k in sorted(weights)])
-    with tempfile.TemporaryDirectory() as out:
-        settings = [f"bench.shapes={shapes}", "bench.rows=[8,16,32,64,128,256]", "search.tile_trials=64"]
-        if code := cli.main(["bench", "gemm", *settings, f"out={out}"]):
-            return code
-        table = Path(out, "tiles.json")
+    in_fp8 = ["bench.shapes=model", "model.random_weights=true", "model.quantization=fp8"]
+    searches = [[f"bench.shapes={shapes}"], *([*in_fp8, f"model.path={path}"] for path in model_paths)]
+    with tempfile.TemporaryDirectory() as folder:
+        earlier: list[str] = []  # each search adds to the table of the one before
+        for number, settings in enumerate(searches):
+            table = Path(folder, str(number), "tiles.json")
+            if code := cli.main(["bench", "gemm", *settings, *_BUDGET, *earlier, f"out={table.parent}"]):
+                return code
+            earlier = [f"gemm.tiles={table}"]
         name = re.sub(r"\W+", "-", json.loads(table.read_bytes())["device"].lower())
         shutil.copy(table, SHIPPED_FOLDER / f"{name}.json")
     return 0

@@ -13,15 +13,20 @@ from servetune.kernels.shapes.gemm import Shape
 VENDOR_TILE = Tile("vendor", 128, 128, unroll=1, split_k=1, warps=8, stages=1)  # it chooses its own sizes
 
 _MOST_SPLITS = 8
+_DEEP_RING_BYTES = 200 << 10
 
 
 def default_tile(shape: Shape, gpu: Gpu) -> Tile:
-    if shape.m > 128 and vendor_can_run(shape, gpu):
+    by_rows = shape.weights == "fp8" and _suits_ring(shape, gpu)
+    fills_gpu = math.prod(VENDOR_TILE.blocks(shape)) > gpu.multiprocessors
+    if shape.m > 128 and vendor_can_run(shape, gpu) and (fills_gpu or not by_rows):
         return VENDOR_TILE
+    if by_rows and shape.m <= 64:
+        return _narrow_ring(shape, gpu)
     if _suits_ring(shape, gpu):
         block_m = min(shape.m, 128)
         unroll = 2 if shape.steps % 2 == 0 and block_m <= 64 else 1
-        tile, wanted = Tile("ring", block_m, 128, unroll, 1, warps=8, stages=4), 1
+        tile, wanted = Tile("ring", block_m, 128, unroll, 1, warps=8, stages=6 if by_rows else 4), 1
     else:
         block_m = min(max(rows_for_an_expert(shape), 16), 128 if gpu.shared_bytes > 192 << 10 else 64)
         block_n = 64 if block_m <= 32 else 128
@@ -73,6 +78,18 @@ def vendor_can_run(shape: Shape, gpu: Gpu) -> bool:
 
 def _suits_ring(shape: Shape, gpu: Gpu) -> bool:
     return gpu.capability == 90 and shape.k % 128 == 0 and not shape.experts
+
+
+def _narrow_ring(shape: Shape, gpu: Gpu) -> Tile:
+    """With deep rings, half the multiprocessors keep the memory busy, so K is split only to reach that."""
+    unroll = 1 if shape.steps % 2 else 2
+    stages = min(_DEEP_RING_BYTES // (128 * unroll * (shape.m + 64)), 16)
+    tile = Tile("ring", shape.m, 64, unroll, 1, warps=4, stages=stages)
+    programs = math.prod(tile.blocks(shape))
+    if programs > gpu.multiprocessors:
+        return replace(tile, design="stream")
+    split_k = 3 * gpu.multiprocessors // (4 * programs)
+    return replace(tile, split_k=max(1, min(split_k, shape.k // 512, _MOST_SPLITS)))
 
 
 def _most_ring_rows(shape: Shape) -> int:

@@ -11,7 +11,7 @@ from servetune.kernels.formats.fp8 import Scaling
 from servetune.kernels.formats.fp8_input import quantize_input
 from servetune.kernels.fused.norm import add_rms_norm_to_fp8
 from servetune.kernels.fused.routing import group
-from servetune.kernels.gemm.checks import checked_error, random_matrix
+from servetune.kernels.gemm.checks import WrongResult, check_product, checked_error, random_matrix
 from servetune.kernels.gemm.fp8 import plain
 from servetune.kernels.gemm.fp8.launch import fp8_native, fp8_reference, fp8_tiled
 from servetune.kernels.gemm.fp8.rules import VENDOR_TILE
@@ -85,6 +85,36 @@ def test_the_native_path(m, n, k, form, device):
     checked_error(fp8_native(x, weight), fp8_reference(x, weight))
 
 
+def summed_in_14_bits(x, weight):
+    """As Hopper sums: 32 products and the sum so far are cut below the largest one's 14th bit."""
+
+    def cut(values, largest):
+        unit = (largest.clamp(min=1e-9).log2().floor() - 13).exp2()
+        return (values / unit).trunc() * unit
+
+    total = torch.zeros(len(x), len(weight.elements), 1)
+    for a, b in zip(x.elements.float().split(32, 1), weight.elements.float().split(32, 1), strict=True):
+        terms = torch.cat([a[:, None] * b, total], 2)
+        total = cut(terms, terms.abs().amax(2, keepdim=True)).sum(2, keepdim=True)
+        total = cut(total, total.abs())
+    return (total[..., 0] * x.scales.T * weight.scales.T).bfloat16()
+
+
+def test_a_trial_allows_the_tensor_cores_error_and_no_fault():
+    torch.manual_seed(0)
+    shape = Shape(32, 64, 28672, "fp8")
+    x, weight = operands(shape.m, shape.n, shape.k, "fp8", "cpu")
+    out, reference = summed_in_14_bits(x, weight), fp8_reference(x, weight)
+    check_product(out, reference, shape)
+    last_step = x.values(torch.float64)[:, -128:] @ fp8.widen(weight, torch.float64)[:, -128:].T
+    one_lost = out.masked_fill(out == out.max(), 0)
+    for faulty in (out - last_step, one_lost):
+        with pytest.raises(WrongResult):
+            check_product(faulty, reference, shape)
+    with pytest.raises(WrongResult):
+        checked_error(out, reference)
+
+
 def test_an_input_that_is_scaled_otherwise_is_refused():
     (x, _), (_, weight) = (operands(1, 16, 256, form, "cpu") for form in ("fp8", "fp8_block"))
     with pytest.raises(ValueError, match="2 scales for each token"):
@@ -137,12 +167,22 @@ def test_a_trial_times_the_default_tile_and_its_peer(experts, form, device):
     assert trial.peer_microseconds() > 0
 
 
+@pytest.mark.gpu
+def test_the_longest_sums_of_a_large_model_pass_their_check(form, device):
+    shape = Shape(256, 8192, 28672, form)
+    trial = Fp8Trial(shape, device)
+    assert trial.microseconds(default_tile(shape, describe_gpu(device))) > 0
+    assert trial.peer_microseconds() > 0
+
+
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_every_gpu_has_a_legal_default_for_every_shape(gpu, form):
     for m in (1, 24, 64, 128, 256, 8192):
         for shape in (
             Shape(m, 6144, 4096, form),
             Shape(m, 70, 576, form),
+            Shape(m, 256, 640, form),
+            Shape(m, 24576, 4096, form),
             Shape(m, 1536, 2048, form, 128, 8),
         ):
             assert why_illegal(default_tile(shape, gpu), shape, "bf16", gpu) is None, shape

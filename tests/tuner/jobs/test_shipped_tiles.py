@@ -4,8 +4,9 @@ import pytest
 
 from servetune.kernels.gemm.identity import kernel_identities
 from servetune.kernels.gemm.rules import legal_tiles
-from servetune.kernels.gemm.tile_table import shipped_tables
+from servetune.kernels.gemm.tile_table import TileTable, shipped_tables
 from servetune.kernels.shapes.gemm import Shape
+from servetune.tuner.cli import ship_tiles
 from servetune.tuner.commands.bench_gemm import minimax_m3
 from servetune.tuner.jobs.given_tiles import GivenTiles, TileSource
 from servetune.tuner.trials.measurement import Environment
@@ -54,3 +55,14 @@ def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
 def test_they_were_tuned_with_the_kernel_as_it_is():
     """After a change to the kernel's code, run `make tiles`."""
     assert {table.origin.kernel for table in shipped_tables()} == {kernel_identities()["gemm_kernel"]}
+
+
+@pytest.mark.thorough
+def test_a_rebuilt_table_holds_both_formats(modelled, monkeypatch, tmp_path):
+    modelled.set(device="Modelled GPU")
+    monkeypatch.setattr(ship_tiles, "SHIPPED_FOLDER", tmp_path)
+    monkeypatch.setattr(ship_tiles, "_BUDGET", ("bench.rows=[8]", "search.tile_trials=1"))
+    assert ship_tiles.rebuild(["Qwen/Qwen3-8B"]) == 0
+    table = TileTable.from_json((tmp_path / "modelled-gpu.json").read_text())
+    shapes = {entry.shape for entry in table.entries}
+    assert {Shape(8, 24576, 4096), Shape(8, 4096, 4096, "fp8")} <= shapes
