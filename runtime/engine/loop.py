@@ -204,9 +204,9 @@ class Engine:
             self.counts.prefill += 1
             if not scores and rows <= self.prefill_graphs.rows:
                 self.counts.prefill_by_tokens[tokens] += 1
-                if size := self.prefill_graphs.size_for(tokens):
-                    self.counts.prefill_replays += 1
-                    return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
+            if not scores and (size := self.prefill_graphs.size_for(rows, tokens)):
+                self.counts.prefill_replays += 1
+                return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
         else:
             self.counts.decode_by_batch[rows] += 1
             if size := self.graphs.size_for(rows):

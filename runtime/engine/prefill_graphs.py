@@ -27,9 +27,10 @@ class PrefillGraphs:
         self._starts = upload([0] * (self.rows + 2), self._device)
         self.replays = Replays(self.run_uncaptured, self._sizes, self._device)
 
-    def size_for(self, tokens: int) -> int | None:
-        """The graph that serves a step of up to `rows` rows, or None if the step runs eagerly."""
-        return next((size for size in self._sizes if size >= tokens), None)
+    def size_for(self, rows: int, tokens: int) -> int | None:
+        """The graph that serves a step, or None if the step runs eagerly."""
+        fitting = (size for size in self._sizes if size >= tokens)
+        return next(fitting, None) if rows <= self.rows else None
 
     def replay(self, slots: Sequence[int], query_lengths: Sequence[int], size: int) -> StepResult:
         unused = self.rows - len(slots)

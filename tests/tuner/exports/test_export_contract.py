@@ -37,7 +37,7 @@ def test_an_export_starts_from_its_own_files_and_holds_every_knob(name, arm, mod
     (config,) = configs(f"arm={arm}", "draft.path=org/head", device="cuda")
     default = default_settings(config)
     others = [
-        default.with_values({knob.name: 2 * value or True})
+        default.with_values({knob.name: [64, 1024] if knob.name == "prefill_graphs" else 2 * value or True})
         for knob, value in default.items()
         if not knob.is_load
     ]

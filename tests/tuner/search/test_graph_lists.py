@@ -113,6 +113,7 @@ def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(samp
         "prefill_chunk": [512, 2048],  # 8192 would run as 2048 does
         "max_batch": [2, 4, 6],
         "prefix_cache": [False],  # the prompts share nothing
+        "prefill_graphs": [None],  # a CPU has none to extend
     }
     study, asked = Study(search.space, ["maximize"], sampler, seed=0), []
     while len(asked) < 60:
