@@ -9,12 +9,12 @@ from typing import Protocol
 
 from servetune.kernels.gemm import grouped_rules
 from servetune.kernels.gemm.fp8 import rules as fp8_rules
+from servetune.kernels.gemm.hopper.rules import MOST_SPLITS, ring_needs, ring_tiles
 from servetune.kernels.gemm.tiles import FP8_DESIGNS, HOPPER_DESIGNS, Design, Tile
 from servetune.kernels.launch.gpu import Gpu
 from servetune.kernels.shapes.gemm import Activations, Shape
 
 _MAX_ACCUMULATORS_PER_THREAD = 128
-_MOST_SPLITS = 8
 # Below this many weights a GEMM is mostly latency, and the rules about filling the GPU do not apply.
 _SMALL_WEIGHT = 8 << 20
 
@@ -106,9 +106,7 @@ def _unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
     elif tile.design in HOPPER_DESIGNS:
         needs = {
             "a Hopper GPU, and K divisible by 128": _suits_hopper_designs(shape, gpu),
-            "block_m from 8 to 128, and two stages or more": 8 <= tile.block_m <= 128 and tile.stages >= 2,
-            "block_n 64 with 4 warps, or 128 with 8": (tile.block_n, tile.warps) in ((64, 4), (128, 8)),
-            "split_k 1": tile.design == "ring" or tile.split_k == 1,
+            **ring_needs(tile, 128),
         }
     return next((need for need, met in needs.items() if not met), None)
 
@@ -125,24 +123,16 @@ def _hopper_default(shape: Shape, gpu: Gpu) -> Tile:
     unsplit = Tile("ring", block_m, block_n, unroll, 1, warps=block_n // 16, stages=4)
     tiles = math.prod(unsplit.blocks(shape))
     room = gpu.multiprocessors // tiles
-    split_k = max(1, min(room, shape.k // 512, _MOST_SPLITS))
+    split_k = max(1, min(room, shape.k // 512, MOST_SPLITS))
     enough = gpu.multiprocessors * (0.5 if block_m <= 32 else 0.9)
     uneven = tiles < 4 * gpu.multiprocessors if room == 0 else split_k == room and tiles * room < enough
     return replace(unsplit, design="stream") if uneven else replace(unsplit, split_k=split_k)
 
 
 def _hopper_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    """Each takes over half the shared memory. Chained launches could put two smaller ones on one
-    multiprocessor, and then a tile's time would depend on the kernel before it."""
     rows = min(shape.bucket().m, 128)
     heights = (rows, rows // 2, rows // 4) if rows == 128 else (rows, rows // 2)
-    splits: list[tuple[Design, int]] = [("stream", 1), *(("ring", k) for k in range(1, _MOST_SPLITS + 1))]
-    for (design, split_k), block_m, block_n, unroll, stages in itertools.product(
-        splits, heights, (64, 128), (1, 2, 3, 4), range(2, 21)
-    ):
-        tile = Tile(design, block_m, block_n, unroll, split_k, block_n // 16, stages)
-        if 2 * shared_bytes(tile, shape) > gpu.shared_bytes + 8192:
-            yield tile
+    return ring_tiles(heights, lambda tile: shared_bytes(tile, shape), gpu)
 
 
 def _portable_default(shape: Shape, gpu: Gpu) -> Tile:
@@ -152,7 +142,7 @@ def _portable_default(shape: Shape, gpu: Gpu) -> Tile:
     block_n, warps, resident = (64, 4, 3) if block_m <= 64 else (128, 8, 1)
     unsplit = Tile(design, block_m, block_n, unroll=1, split_k=1, warps=warps, stages=3)
     split_k = resident * gpu.multiprocessors // math.prod(unsplit.blocks(shape))
-    return replace(unsplit, split_k=max(1, min(split_k, shape.k // 512, _MOST_SPLITS)))
+    return replace(unsplit, split_k=max(1, min(split_k, shape.k // 512, MOST_SPLITS)))
 
 
 def _portable_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from servetune.kernels.gemm.grouped_rules import rows_for_an_expert
-from servetune.kernels.gemm.tiles import HOPPER_DESIGNS, Design, Tile
+from servetune.kernels.gemm.hopper.rules import MOST_SPLITS, ring_needs, ring_tiles
+from servetune.kernels.gemm.tiles import HOPPER_DESIGNS, Tile
 from servetune.kernels.launch.gpu import Gpu
 from servetune.kernels.shapes.gemm import Shape
 
 VENDOR_TILE = Tile("vendor", 128, 128, unroll=1, split_k=1, warps=8, stages=1)  # it chooses its own sizes
 
-_MOST_SPLITS = 8
 _DEEP_RING_BYTES = 200 << 10
 
 
@@ -34,7 +34,7 @@ def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     room = wanted * gpu.multiprocessors // math.prod(tile.blocks(shape))
     if tile.design == "ring" and not room:
         return replace(tile, design="stream")
-    return replace(tile, split_k=max(1, min(room, shape.k // 512, _MOST_SPLITS)))
+    return replace(tile, split_k=max(1, min(room, shape.k // 512, MOST_SPLITS)))
 
 
 def candidates(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
@@ -49,13 +49,9 @@ def unmet_need(tile: Tile, shape: Shape, gpu: Gpu) -> str | None:
     elif tile.design == "plain":
         needs = {"a block_m of 16 or more, and unroll 1": tile.block_m >= 16 and tile.unroll == 1}
     elif tile.design in HOPPER_DESIGNS:
-        most = _most_ring_rows(shape)
         needs = {
             "a linear layer on a Hopper GPU, and K divisible by 128": _suits_ring(shape, gpu),
-            f"block_m from 8 to {most}, and two stages or more": 8 <= tile.block_m <= most
-            and tile.stages >= 2,
-            "block_n 64 with 4 warps, or 128 with 8": (tile.block_n, tile.warps) in ((64, 4), (128, 8)),
-            "split_k 1": tile.design == "ring" or tile.split_k == 1,
+            **ring_needs(tile, _most_ring_rows(shape)),
         }
     return next((need for need, met in needs.items() if not met), None)
 
@@ -89,7 +85,7 @@ def _narrow_ring(shape: Shape, gpu: Gpu) -> Tile:
     if programs > gpu.multiprocessors:
         return replace(tile, design="stream")
     split_k = 3 * gpu.multiprocessors // (4 * programs)
-    return replace(tile, split_k=max(1, min(split_k, shape.k // 512, _MOST_SPLITS)))
+    return replace(tile, split_k=max(1, min(split_k, shape.k // 512, MOST_SPLITS)))
 
 
 def _most_ring_rows(shape: Shape) -> int:
@@ -98,15 +94,8 @@ def _most_ring_rows(shape: Shape) -> int:
 
 
 def _ring_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    """As for MXFP8, each takes over half the shared memory."""
     rows = min(shape.m, _most_ring_rows(shape))
-    splits: list[tuple[Design, int]] = [("stream", 1), *(("ring", k) for k in range(1, _MOST_SPLITS + 1))]
-    for (design, split_k), block_m, block_n, unroll, stages in itertools.product(
-        splits, (rows, rows // 2), (64, 128), (1, 2, 3, 4), range(2, 21)
-    ):
-        tile = Tile(design, block_m, block_n, unroll, split_k, block_n // 16, stages)
-        if 2 * shared_bytes(tile, shape) > gpu.shared_bytes + 8192:
-            yield tile
+    return ring_tiles((rows, rows // 2), lambda tile: shared_bytes(tile, shape), gpu)
 
 
 def _plain_tiles(shape: Shape, gpu: Gpu) -> Iterator[Tile]:
