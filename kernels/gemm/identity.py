@@ -16,7 +16,7 @@ _LAUNCHERS = {
 KERNEL_NAMES = tuple(_LAUNCHERS)
 # Format 1 named both kernels by the bytes of their files. A kernel keeps that name, and with it all that
 # users have stored, until a change of its code can change a tile's time.
-_FORMAT_1_NAMES = {"70471a5879b5": "150d0c720f60", "13146c1e5ff1": "150d0c720f60"}
+_FORMAT_1_NAMES = {"44c105b266f1": "150d0c720f60", "13146c1e5ff1": "150d0c720f60"}
 
 
 def kernel_of(shape: Shape) -> str:

@@ -1,6 +1,7 @@
 """The `ring` and `stream` designs in FP8. wgmma reads both operands where the copy engine put them.
 
-The steps are dealt out, and split sums are added, as in the MXFP8 kernel of `hopper/`.
+The steps are dealt out, and split sums are added, as in the MXFP8 kernel of `hopper/`. Block scales
+travel through the ring too, since a load from global memory would stall every step.
 """
 
 import torch
@@ -8,17 +9,19 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from servetune.kernels.formats.fp8 import Fp8
 from servetune.kernels.formats.fp8_input import Fp8Input
 from servetune.kernels.gemm.hopper.gemm import boxes
 from servetune.kernels.gemm.hopper.output import finish
-from servetune.kernels.gemm.hopper.ring import advanced, first_step_of
+from servetune.kernels.gemm.hopper.ring import advanced, first_step_of, keep_filled, open_barriers
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.chaining import arrival_counters, describe_gpu
-from servetune.kernels.launch.gluon import copy_box, release
+from servetune.kernels.launch.gluon import copy_box, copy_by_threads, release
 from servetune.kernels.shapes.gemm import Shape
+
+_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 def launch(x: Fp8Input, weight: Fp8, out: torch.Tensor, tile: Tile, warmup: bool) -> None:
@@ -66,24 +69,28 @@ def fp8_ring_gemm(
 ) -> None:
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES * UNROLL, x.block_type.shape[0], 128], x.layout)
     codes = gl.allocate_shared_memory(weight.dtype, [STAGES * UNROLL * GROUPS, 64, 128], weight.layout)
+    if BY_BLOCK:
+        FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        block_scales = (
+            gl.allocate_shared_memory(gl.float32, [STAGES * UNROLL, x.block_type.shape[0]], FLAT),
+            gl.allocate_shared_memory(gl.float32, [STAGES * UNROLL * GROUPS, 64], FLAT),
+        )
+    else:
+        block_scales = ()
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(emptied.index(stage), count=GROUPS)
-    hopper.fence_async_shared()
+    open_barriers(filled, emptied, GROUPS, 32 if BY_BLOCK else 0)
 
     all_steps = gl.cdiv(N, 64 * GROUPS) * steps
     first = first_step_of(gl.program_id(0), all_steps)
     count = first_step_of(gl.program_id(0) + 1, all_steps) - first
-    stages, share = (inputs, codes, filled, emptied), (first // steps, first % steps, count, steps)
+    stages = (inputs, codes, block_scales, filled, emptied)
+    share = (first // steps, first % steps, count, steps)
     scales, results = (x_scales, weight_scales), (out, partials, arrivals, M, N, all_steps)
+    sources = ((x, x_scales, M), (weight, weight_scales, N), weights_settled)
     if GROUPS == 1:
         gl.warp_specialize(
-            [
-                (_multiply, (stages, share, scales, results, 0, BY_BLOCK)),
-                (_fetch, (stages, share, x, weight, weights_settled)),
-            ],
+            [(_multiply, (stages, share, scales, results, 0, BY_BLOCK)), (_fetch, (stages, share, sources))],
             [1],
             [REGISTERS],
         )
@@ -92,7 +99,7 @@ def fp8_ring_gemm(
             [
                 (_multiply, (stages, share, scales, results, 0, BY_BLOCK)),
                 (_multiply, (stages, share, scales, results, 1, BY_BLOCK)),
-                (_fetch, (stages, share, x, weight, weights_settled)),
+                (_fetch, (stages, share, sources)),
             ],
             [4, 1],
             [REGISTERS, REGISTERS],
@@ -100,62 +107,45 @@ def fp8_ring_gemm(
 
 
 @gluon.jit
-def _fetch(
-    stages: gl.tuple,
-    share: gl.tuple,
-    x: tma.tensor_descriptor,
-    weight: tma.tensor_descriptor,
-    weights_settled: int,
-) -> None:
-    """If the weights are settled, their first lap streams in while earlier kernels still run."""
-    _, _, _, emptied = stages
-    tile, first_step, count, steps = share
-    STAGES: gl.constexpr = emptied.shape[0]
-    if weights_settled == 0:
-        tl.extra.cuda.gdc_wait()
-    step = first_step
-    for early in range(gl.minimum(count, STAGES)):
-        _fetch_weights(stages, early, weight, tile, step)
-        tile, step = advanced(tile, step, steps)
-    tl.extra.cuda.gdc_wait()
-    for early in range(gl.minimum(count, STAGES)):
-        _fetch_inputs(stages, early, x, (first_step + early) % steps)
-    lap, stage = 0, 0
-    for index in range(STAGES, count):
-        if index == count - STAGES // 2:
-            tl.extra.cuda.gdc_launch_dependents()
-        mbarrier.wait(emptied.index(stage), lap & 1)
-        _fetch_weights(stages, stage, weight, tile, step)
-        _fetch_inputs(stages, stage, x, step)
-        tile, step = advanced(tile, step, steps)
-        lap, stage = advanced(lap, stage, STAGES)
-    tl.extra.cuda.gdc_launch_dependents()
+def _fetch(stages: gl.tuple, share: gl.tuple, sources: gl.tuple) -> None:
+    x, weight, weights_settled = sources
+    keep_filled(stages, share, weights_settled, _fetch_weights, weight, _fetch_inputs, x)
 
 
 @gluon.jit
 def _fetch_weights(
-    stages: gl.tuple, stage: gl.tensor, weight: tma.tensor_descriptor, tile: gl.tensor, step: gl.tensor
+    stages: gl.tuple, stage: gl.tensor, source: gl.tuple, tile: gl.tensor, step: gl.tensor, steps: int
 ) -> None:
-    inputs, codes, filled, _ = stages
+    inputs, codes, block_scales, filled, _ = stages
+    weight, scales, N = source
     UNROLL: gl.constexpr = inputs.shape[0] // filled.shape[0]
     GROUPS: gl.constexpr = codes.shape[0] // inputs.shape[0]
     mbarrier.expect(filled.index(stage), UNROLL * 128 * (64 * GROUPS + inputs.shape[1]))
     for group in gl.static_range(GROUPS):
+        first_n, first_box = (tile * GROUPS + group) * 64, (stage * GROUPS + group) * UNROLL
         for part in gl.static_range(UNROLL):
-            corner = [(tile * GROUPS + group) * 64, (step * UNROLL + part) * 128]
-            copy_box(
-                weight, corner, filled.index(stage), codes.index((stage * GROUPS + group) * UNROLL + part)
-            )
+            block = step * UNROLL + part
+            copy_box(weight, [first_n, block * 128], filled.index(stage), codes.index(first_box + part))
+            if len(block_scales) > 0:
+                n = gl.minimum(first_n + gl.arange(0, 64, _ONE_WARP), N - 1)
+                copy_by_threads(block_scales[1].index(first_box + part), scales + n * steps * UNROLL + block)
 
 
 @gluon.jit
-def _fetch_inputs(stages: gl.tuple, stage: gl.tensor, x: tma.tensor_descriptor, step: gl.tensor) -> None:
+def _fetch_inputs(stages: gl.tuple, stage: gl.tensor, source: gl.tuple, step: gl.tensor) -> None:
     """The copy engine reads rows past M as zeros."""
-    inputs, _, filled, _ = stages
+    inputs, _, block_scales, filled, _ = stages
+    x, scales, M = source
     UNROLL: gl.constexpr = inputs.shape[0] // filled.shape[0]
+    first_m = gl.program_id(1) * inputs.shape[1]
     for part in gl.static_range(UNROLL):
-        corner = [gl.program_id(1) * inputs.shape[1], (step * UNROLL + part) * 128]
-        copy_box(x, corner, filled.index(stage), inputs.index(stage * UNROLL + part))
+        block, box = step * UNROLL + part, stage * UNROLL + part
+        copy_box(x, [first_m, block * 128], filled.index(stage), inputs.index(box))
+        if len(block_scales) > 0:
+            m = gl.minimum(first_m + gl.arange(0, inputs.shape[1], _ONE_WARP), M - 1)
+            copy_by_threads(block_scales[0].index(box), scales + block * M + m)
+    if len(block_scales) > 0:
+        async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -167,7 +157,7 @@ def _multiply(
     GROUP: gl.constexpr,
     BY_BLOCK: gl.constexpr,
 ) -> None:
-    inputs, codes, filled, emptied = stages
+    inputs, codes, block_scales, filled, emptied = stages
     tile, step, count, steps = share
     x_scales, weight_scales = scales
     _, _, _, M, N, _ = results
@@ -181,24 +171,27 @@ def _multiply(
     lap, stage = 0, 0
     while count > 0:
         length = gl.minimum(count, steps - step)
-        n = gl.minimum((tile * GROUPS + GROUP) * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA)), N - 1)
         if not BY_BLOCK:  # loaded now, they have arrived by the end of the tile
-            of_rows = gl.load(weight_scales + n)
+            n = (tile * GROUPS + GROUP) * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+            of_rows = gl.load(weight_scales + gl.minimum(n, N - 1))
             if BLOCK_M <= 64:
                 of_tokens = _token_scales(x_scales, M, MMA)
         total = zeros
-        for index in range(step, step + length):
+        for _index in range(length):
             mbarrier.wait(filled.index(stage), lap & 1)
             pending = hopper.warpgroup_mma_init(total)
             for part in gl.static_range(UNROLL):
-                weights = codes.index((stage * GROUPS + GROUP) * UNROLL + part)
-                operand = inputs.index(stage * UNROLL + part).permute((1, 0))
+                box, weight_box = stage * UNROLL + part, (stage * GROUPS + GROUP) * UNROLL + part
+                weights, operand = codes.index(weight_box), inputs.index(box).permute((1, 0))
                 if BY_BLOCK:
-                    block = index * UNROLL + part
-                    of_block = gl.load(weight_scales + n * (steps * UNROLL) + block)
-                    of_inputs = _token_scales(x_scales + block * M, M, MMA)
-                    product = hopper.warpgroup_mma(weights, operand, zeros, use_acc=False)
-                    total += product * of_block[:, None] * of_inputs[None, :]
+                    product = hopper.warpgroup_mma(weights, operand, zeros, use_acc=False, is_async=True)
+                    of_block = block_scales[1].index(weight_box).load(gl.SliceLayout(1, MMA))
+                    if BLOCK_M <= 64:
+                        of_inputs = block_scales[0].index(box).load(gl.SliceLayout(0, MMA))
+                    scaled = hopper.warpgroup_mma_wait(0, deps=[product]) * of_block[:, None]
+                    if BLOCK_M > 64:
+                        of_inputs = block_scales[0].index(box).load(gl.SliceLayout(0, MMA))
+                    total += scaled * of_inputs[None, :]
                 else:
                     pending = hopper.warpgroup_mma(weights, operand, pending, is_async=True)
             if not BY_BLOCK:

@@ -60,7 +60,8 @@ def shared_bytes(tile: Tile, shape: Shape) -> int:
     """About what the kernel takes, and no less."""
     step_bytes = 128 * (tile.block_m + tile.block_n)
     if tile.design in HOPPER_DESIGNS:
-        return step_bytes * tile.unroll * tile.stages + 32 * tile.block_n + 512
+        scale_bytes = step_bytes // 32 if shape.weights == "fp8_block" else 0
+        return (step_bytes + scale_bytes) * tile.unroll * tile.stages + 32 * tile.block_n + 512
     return step_bytes * (tile.stages + 1)  # with room for operands that are widened
 
 

@@ -87,7 +87,7 @@ def ring_gemm(
     words = gl.allocate_shared_memory(gl.int32, [BOXES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    open_barriers(filled, emptied, GROUPS)
+    open_barriers(filled, emptied, GROUPS, 32)
 
     all_steps = gl.cdiv(N, ROWS * GROUPS) * steps
     first = first_step_of(gl.program_id(0), all_steps)

@@ -32,39 +32,55 @@ def advanced(laps: gl.tensor, place: gl.tensor, length: int) -> tuple[gl.tensor,
 
 @gluon.jit
 def open_barriers(
-    filled: gl.shared_memory_descriptor, emptied: gl.shared_memory_descriptor, GROUPS: gl.constexpr
+    filled: gl.shared_memory_descriptor,
+    emptied: gl.shared_memory_descriptor,
+    GROUPS: gl.constexpr,
+    FETCHING_THREADS: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = filled.shape[0]
     for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1 + 32)  # the copy engine, and each fetching thread
+        mbarrier.init(filled.index(stage), count=1 + FETCHING_THREADS)  # the copy engine signals too
         mbarrier.init(emptied.index(stage), count=GROUPS)
     hopper.fence_async_shared()
 
 
 @gluon.jit
 def fetch(stages: gl.tuple, share: gl.tuple, sources: gl.tuple) -> None:
+    x, _, _, _, weights_settled = sources
+    keep_filled(stages, share, weights_settled, _fetch_weights, sources, _fetch_inputs, x)
+
+
+@gluon.jit
+def keep_filled(
+    stages: gl.tuple,
+    share: gl.tuple,
+    weights_settled: int,
+    fetch_weights: gl.constexpr,
+    weight: gl.tuple,
+    fetch_inputs: gl.constexpr,
+    x: gl.tuple,
+) -> None:
     """If the weights are settled, their first lap streams in while earlier kernels still run."""
     _, _, _, _, emptied = stages
     tile, first_step, count, steps = share
     STAGES: gl.constexpr = emptied.shape[0]
-    x, _, _, _, weights_settled = sources
     if weights_settled == 0:
         tl.extra.cuda.gdc_wait()
     step = first_step
     for early in range(gl.minimum(count, STAGES)):
-        _fetch_weights(stages, early, sources, tile, step, steps)
+        fetch_weights(stages, early, weight, tile, step, steps)
         tile, step = advanced(tile, step, steps)
     tl.extra.cuda.gdc_wait()
     for early in range(gl.minimum(count, STAGES)):
-        _fetch_inputs(stages, early, x, (first_step + early) % steps)
+        fetch_inputs(stages, early, x, (first_step + early) % steps)
     lap, stage = 0, 0
     for index in range(STAGES, count):
         # The next GEMM's first lap should keep the memory busy while this one drains, and not compete sooner.
         if index == count - STAGES // 2:
             tl.extra.cuda.gdc_launch_dependents()
         mbarrier.wait(emptied.index(stage), lap & 1)
-        _fetch_weights(stages, stage, sources, tile, step, steps)
-        _fetch_inputs(stages, stage, x, step)
+        fetch_weights(stages, stage, weight, tile, step, steps)
+        fetch_inputs(stages, stage, x, step)
         tile, step = advanced(tile, step, steps)
         lap, stage = advanced(lap, stage, STAGES)
     tl.extra.cuda.gdc_launch_dependents()
