@@ -78,9 +78,13 @@ def tile_on_gpu(gemm: Gemm, shape: Shape, device: torch.device) -> Tile | None:
     return default_tile(shape, describe_gpu(device)) if shape.experts else None
 
 
-def expert_gemm(gemm: Gemm, x: torch.Tensor, weight: Matrix, groups: Groups, shape: Shape) -> torch.Tensor:
+def expert_gemm(
+    gemm: Gemm, x: torch.Tensor | Fp8Input, weight: Matrix, groups: Groups, shape: Shape
+) -> torch.Tensor:
     if isinstance(weight, Fp8):
-        return _expert_gemm_in_fp8(gemm, quantize_input(x, weight.scaling), weight, groups, shape)
+        quantized = x if isinstance(x, Fp8Input) else quantize_input(x, weight.scaling)
+        return _expert_gemm_in_fp8(gemm, quantized, weight, groups, shape)
+    assert isinstance(x, torch.Tensor)
     x = round_trip(x) if gemm.activations == shape.weights == "mxfp8" else x
     if not x.is_cuda:
         return grouped_reference(x, weight, groups)

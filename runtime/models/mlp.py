@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from servetune.kernels.formats.fp8 import Scaling
+from servetune.kernels.formats.fp8 import Fp8, Scaling
 from servetune.kernels.formats.matrix import Matrix, format_of
 from servetune.kernels.fused.activation import Clamp, silu_and_mul, silu_and_mul_to_fp8
 from servetune.kernels.fused.routing import Router, combine, group, route
@@ -92,8 +92,13 @@ class Experts:
         routes = route(x.float() @ self.gate.T, self.router)
         groups = group(routes.experts, self.router.count)
         gate_up = expert_gemm(gemm, x, self.gate_up[0], groups, self.gate_up[1].at(rows))
-        gated = silu_and_mul(gate_up, clamp=self.clamp)
-        return combine(expert_gemm(gemm, gated, self.down[0], groups, self.down[1].at(rows)), routes, shared)
+        down, shape = self.down
+        gated = (
+            silu_and_mul_to_fp8(gate_up, down.scaling, self.clamp)
+            if isinstance(down, Fp8)
+            else silu_and_mul(gate_up, clamp=self.clamp)
+        )
+        return combine(expert_gemm(gemm, gated, down, groups, shape.at(rows)), routes, shared)
 
 
 def load_experts(
