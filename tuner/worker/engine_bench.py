@@ -12,12 +12,14 @@ from servetune.runtime.engine.spec import EngineSpec
 from servetune.runtime.scheduling.pages import pages_for
 from servetune.tuner.config.bench_cases import PRESETS, Pass
 from servetune.tuner.config.schema import Config
+from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import EngineBenchService
 from servetune.tuner.traffic.workloads import build_conversations, salted
 from servetune.tuner.trials.timings import EngineSpeed
 from servetune.tuner.trials.trial import Progress, Trial
 from servetune.tuner.worker.clients import Server, run_clients
 from servetune.tuner.worker.fit import check_fit
+from servetune.tuner.worker.rank import Rank
 from servetune.tuner.worker.rank_group import RankGroup
 from servetune.tuner.worker.specs import Demand, open_source, role_specs
 
@@ -38,6 +40,9 @@ class EngineBench(EngineBenchService):
         started, held = time.perf_counter(), torch.cuda.memory_allocated() if on_gpu else 0
         with closing(RankGroup(config, role, self._report)) as ranks:
             weight_bytes = torch.cuda.memory_allocated() - held if on_gpu else None
+            # vLLM has to simulate the routing of random weights, and draws it uniformly.
+            if bench.vllm and config.model.random_weights and open_source(config.model).has_experts:
+                ranks.on_all(call_of(Rank.route_uniformly))
             with ranks.opened(spec) as (engine, _):
                 if on_gpu:
                     torch.cuda.synchronize()

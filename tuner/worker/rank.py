@@ -15,6 +15,7 @@ from servetune.runtime.parallel.link import Link
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.scheduling.request import Sampling
 from servetune.runtime.tools.step_costs import step_costs
+from servetune.runtime.tools.uniform_routing import route_uniformly
 from servetune.tuner.config.schema import Config, RolePlacement
 from servetune.tuner.config.sections.limits import ProbesConfig
 from servetune.tuner.processes.calls import Call
@@ -58,6 +59,9 @@ class Rank:
 
     def load(self) -> None:
         _ = self.builder
+
+    def route_uniformly(self) -> None:
+        route_uniformly(self.builder.model)
 
     def check_pool(self, spec: EngineSpec) -> None:
         self.builder.plan_pool(spec)
