@@ -27,7 +27,7 @@ soak: .venv/installed-dev
 	SERVETUNE_TEST_SOAK=20000 $(BIN)/pytest -s tests/tuner/serve/test_soak.py $(ARGS)
 
 tiles: .venv/installed
-	$(BIN)/python -m servetune.tuner.cli.ship_tiles Qwen/Qwen3-8B meta-llama/Llama-3.1-8B-Instruct HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m servetune.tuner.cli.ship_tiles $(ARGS)
 
 # import-linter skips a folder without __init__.py, which kernels/ must not have, so it reads a copy.
 lint: .venv/installed-dev

@@ -58,11 +58,15 @@ def test_they_were_tuned_with_the_kernel_as_it_is():
 
 
 @pytest.mark.thorough
-def test_a_rebuilt_table_holds_both_formats(modelled, monkeypatch, tmp_path):
+def test_each_rebuilt_format_joins_the_others(modelled, monkeypatch, tmp_path):
     modelled.set(device="Modelled GPU")
     monkeypatch.setattr(ship_tiles, "SHIPPED_FOLDER", tmp_path)
-    monkeypatch.setattr(ship_tiles, "_BUDGET", ("bench.rows=[8]", "search.tile_trials=1"))
-    assert ship_tiles.rebuild(["Qwen/Qwen3-8B"]) == 0
+    monkeypatch.setattr(ship_tiles, "_ROWS", "bench.rows=[8]")
+    monkeypatch.setattr(ship_tiles, "_TRIALS", dict.fromkeys(ship_tiles._TRIALS, 1))
+    monkeypatch.setitem(ship_tiles._MODELS, "mxfp8", ["Qwen/Qwen3-8B"])
+    assert ship_tiles.rebuild(["mxfp8"]) == ship_tiles.rebuild(["fp8"]) == 0
     table = TileTable.from_json((tmp_path / "modelled-gpu.json").read_text())
     shapes = {entry.shape for entry in table.entries}
     assert {Shape(8, 24576, 4096), Shape(8, 4096, 4096, "fp8")} <= shapes
+    with pytest.raises(SystemExit, match="int4 is no format"):
+        ship_tiles.rebuild(["int4"])
