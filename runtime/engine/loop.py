@@ -151,10 +151,12 @@ class Engine:
             due, self._launched = self._launched, due
         return due.commit(self.scheduler) if due else []
 
-    def run_eagerly(self, slots: list[int], query_lengths: list[int], widest: int = 0) -> StepResult:
+    def run_eagerly(
+        self, slots: list[int], query_lengths: list[int], widest: int = 0, scores: bool = False
+    ) -> StepResult:
         starts = list(accumulate(query_lengths, initial=0))
         rows = upload(slots, self.device), upload(starts, self.device)
-        return self._program(*rows, starts[-1], self.gemms.eager, widest, keeps_every_hidden=True)
+        return self._program(*rows, starts[-1], self.gemms.eager, widest, keeps_every_hidden=scores)
 
     def apply(self, plan: Plan) -> None:
         """Tells the device of the plan's new requests and pages."""
@@ -212,7 +214,9 @@ class Engine:
             if size := self.graphs.size_for(rows):
                 self.counts.replays_by_size[size] += 1
                 return self.graphs.replay(slots, size), size
-        return self.run_eagerly(slots or [self.table.padding_slot], query_lengths or [1], tokens), EAGER
+        return self.run_eagerly(
+            slots or [self.table.padding_slot], query_lengths or [1], tokens, scores
+        ), EAGER
 
     def _warm_up(self, model: Model) -> None:
         """Compiles every kernel that serving can reach, so that no request waits for the compiler."""
@@ -231,6 +235,6 @@ class Engine:
         for count in token_counts:
             whole, rest = divmod(count, settings.context)
             query_lengths = [settings.context] * whole + ([rest] if rest else [])
-            self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths)
+            self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths, scores=True)
         # Attention takes another kernel when there are rows enough to fill the GPU.
         self.run_eagerly([self.table.padding_slot] * settings.max_batch, [1] * settings.max_batch)

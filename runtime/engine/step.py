@@ -16,7 +16,7 @@ from servetune.runtime.models.base import Model
 class StepResult:
     produced: torch.Tensor  # int32 [rows, 2 + draft length]: a count, then that many tokens
     hidden: torch.Tensor  # [rows, 1 + draft length, hidden], what the LM head saw
-    every_hidden: torch.Tensor | None = None  # [tokens, hidden]; a graph does not keep it
+    every_hidden: torch.Tensor | None = None  # [tokens, hidden], if a prompt is scored
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,18 @@ class StepProgram:
         """Only shapes may steer this on the host: a graph would freeze any other host value."""
         table = self.table
         batch = table.batch(slots, query_starts, token_count, widest)
-        hidden, taps = self.model.forward(batch, self.kv, gemm, self.drafter.taps if self.drafter else ())
-
         known = table.known[slots]
         drafted = batch.lengths - known  # negative in the middle of a prompt
         offsets = torch.arange(1 + self.draft_length, dtype=torch.int32, device=slots.device)
         last = query_starts[1:] - 1
         first = last - drafted.clamp(min=0)
-        scored = hidden[torch.minimum(first[:, None] + offsets, last[:, None])]
+        wanted = torch.minimum(first[:, None] + offsets, last[:, None])
+
+        tapped = self.drafter.taps if self.drafter else ()
+        hidden, taps = self.model.forward(
+            batch, self.kv, gemm, tapped, None if keeps_every_hidden else wanted.flatten()
+        )
+        scored = hidden[wanted] if keeps_every_hidden else hidden.unflatten(0, wanted.shape)
         positions = known[:, None] + offsets
         chosen = self._choose(scored, slots, positions, gemm)
 

@@ -82,8 +82,8 @@ class Attention:
     def fp8_scaling(self) -> Scaling | None:
         return None if self.indexer else self.qkv.fp8_scaling
 
-    def __call__(self, normed: Input, step: Step) -> torch.Tensor:
-        """`normed` is rounded already if this takes MXFP8."""
+    def __call__(self, normed: Input, step: Step, kept: torch.Tensor | None = None) -> torch.Tensor:
+        """`normed` is rounded already if this takes MXFP8. `kept` limits the result to some tokens."""
         gemm, (keys, values) = step.gemm, step.kv.layer(step.group, self.layer)
         projected = self.qkv(normed, gemm, self.takes_mxfp8(gemm))
         scales = self.kv_scales if keys.dtype == torch.float8_e4m3fn else None
@@ -94,6 +94,7 @@ class Attention:
             attended = sparse_attention(queries, keys, values, step.rows, tokens, index, rounded)
         else:
             attended = paged_attention(queries, keys, values, step.rows, rounded)
+        attended = attended if kept is None else attended[kept]
         attended = scales.restored(attended) if scales else attended
         return self.out(attended.flatten(1), gemm, rounded)
 

@@ -24,9 +24,17 @@ class Model(Protocol):
     head: Linear
 
     def forward(
-        self, batch: Batch, kv: KVCache, gemm: Gemm, taps: Sequence[int] = ()
+        self,
+        batch: Batch,
+        kv: KVCache,
+        gemm: Gemm,
+        taps: Sequence[int] = (),
+        wanted: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Each token's final, normed hidden state, and its residual stream as it enters the `taps` layers."""
+        """Each token's final, normed hidden state, and its residual stream as it enters the `taps` layers.
+
+        With `wanted`, the hidden states are only those of the tokens that it lists.
+        """
 
     def gemms(self) -> Counter[Shape]:
         """Those of one step that take a tile, at M=1."""

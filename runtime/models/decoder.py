@@ -28,10 +28,14 @@ class Layer:
     eps: float
 
     def __call__(
-        self, residual: torch.Tensor, normed: Input, step: Step
+        self, residual: torch.Tensor, normed: Input, step: Step, kept: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The residual after attention, and the MLP's update, which the next norm adds to it."""
-        update = self.attention(normed, step)
+        """The residual after attention, and the MLP's update, which the next norm adds to it.
+
+        With `kept`, both are only of the tokens that it lists.
+        """
+        update = self.attention(normed, step, kept)
+        residual = residual if kept is None else residual[kept]
         residual, normed = _normed_for(self.mlp, step.gemm, residual, update, self.mlp_norm, self.eps)
         return residual, self.mlp(normed, step, self.mlp.takes_mxfp8(step.gemm))
 
@@ -71,19 +75,28 @@ class Decoder:
         self.head = weights.head("lm_head", *sizes, self.embedding if config.tie_word_embeddings else None)
 
     def forward(
-        self, batch: Batch, kv: KVCache, gemm: Gemm, taps: Sequence[int] = ()
+        self,
+        batch: Batch,
+        kv: KVCache,
+        gemm: Gemm,
+        taps: Sequence[int] = (),
+        wanted: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         step = Step.of(batch, kv, TARGET, self._frequencies, gemm)
         residual, update = self.embedding(batch.tokens), None
-        entering = {}
+        entering, depth = {}, len(self._layers)
+        # Once the last layer has stored its KV, the other tokens of a prompt have done their part.
+        narrows = wanted is not None and len(wanted) < len(residual) and depth not in taps
         for index, layer in enumerate(self._layers):
             gain = layer.attention_norm
             residual, normed = _normed_for(layer.attention, gemm, residual, update, gain, self._eps)
             if index in taps:
                 entering[index] = residual
-            residual, update = layer(residual, normed, step)
-        entering[len(self._layers)], hidden = add_rms_norm(residual, update, self._norm, self._eps)
-        return hidden, [entering[index] for index in taps]
+            residual, update = layer(
+                residual, normed, step, wanted if narrows and index == depth - 1 else None
+            )
+        entering[depth], hidden = add_rms_norm(residual, update, self._norm, self._eps)
+        return hidden if narrows or wanted is None else hidden[wanted], [entering[index] for index in taps]
 
     def gemms(self) -> Counter[Shape]:
         shapes = Counter[Shape]()

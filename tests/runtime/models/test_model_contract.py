@@ -7,7 +7,7 @@ from servetune.runtime.engine.builder import EngineBuilder, build_engine
 from servetune.runtime.engine.spec import EngineSettings, EngineSpec, GemmSpec, ModelSpec
 from servetune.runtime.models.source import FAMILIES
 from servetune.runtime.models.teacher_forcing import run_over
-from tiny_models import generate, random_prompts, reference_model, transformers_greedy
+from tiny_models import generate, load, make_engine, random_prompts, reference_model, transformers_greedy
 
 PROMPTS = random_prompts(3, longest=20)
 
@@ -35,3 +35,14 @@ def test_a_quantised_model_matches_its_outline(model_type, quantization, checkpo
     hidden, taps = run_over(model, tokens, builder.gemms(GemmSpec()).eager, model.dtype, taps=(0, 2))
     assert [tensor.shape for tensor in (hidden, *taps)] == [(1, 3, source.config.hidden_size)] * 3
     assert torch.equal(taps[0][0], model.embedding(tokens[0]))
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_wanted_tokens_get_what_they_get_among_all(model_type, checkpoints, device):
+    engine = make_engine(model := load(checkpoints(model_type), device))
+    slots, starts, wanted = (torch.tensor(each, device=device).int() for each in ([0], [0, 4], [3, 1]))
+    engine.table.tokens[0, :4] = torch.arange(4)
+    step = engine.table.batch(slots, starts, 4, 0), engine.kv, engine.gemms.eager
+    for taps in [(1,), (model.kv_groups["target"].layers,)]:
+        (hidden, tapped), narrowed = model.forward(*step, taps), model.forward(*step, taps, wanted)
+        torch.testing.assert_close(narrowed, (hidden[wanted], tapped), atol=1e-4, rtol=1e-4)

@@ -12,7 +12,8 @@ def test_a_prompt_spreads_over_all_experts(monkeypatch, tmp_path, device):
     def busiest_over_mean():
         groups.clear()
         serve(make_engine(model, context=201), [list(range(200))], 1)
-        return max(each.counts.max() / each.counts.float().mean() for each in groups)
+        whole_prompts = groups[:-1]  # the last layer routes the last token alone
+        return max(each.counts.max() / each.counts.float().mean() for each in whole_prompts)
 
     assert busiest_over_mean() > 3
     route_uniformly(model)
