@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import torch
 
 from servetune.kernels.formats import matrix, mxfp8
-from servetune.kernels.formats.fp8 import Fp8, Scaling
+from servetune.kernels.formats.fp8 import BLOCK, Fp8, Scaling
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
@@ -48,6 +48,8 @@ def random_weights(shape: Shape, device: torch.device) -> Matrix:
         scaling = Scaling(by_block=shape.weights == "fp8_block")
         elements = torch.randn(rows, shape.k, dtype=torch.bfloat16, device=device).mul_(64)
         scales = torch.rand(rows, scaling.groups(shape.k), device=device).add_(0.5).div_(64)
+        if scaling.by_block:  # in squares, as such checkpoints are
+            scales = scales[::BLOCK].repeat_interleave(BLOCK, 0)[:rows]
         return Fp8(elements.to(torch.float8_e4m3fn), scales, scaling)
     return torch.randn(rows, shape.k, dtype=torch.bfloat16, device=device)
 

@@ -5,6 +5,7 @@ A checkpoint's scale for a whole tensor or a block of rows is repeated for each 
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -54,9 +55,22 @@ class Fp8:
     def nbytes(self) -> int:
         return self.elements.nbytes + self.scales.nbytes
 
+    @cached_property
+    def scales_of_squares(self) -> torch.Tensor | None:
+        """[rows / 128, groups], if each 128 rows share their scales. A shard may start inside a block."""
+        squares = self.scales[::BLOCK].contiguous()
+        return squares if torch.equal(squares.repeat_interleave(BLOCK, 0), self.scales) else None
 
-def quantize(weight: torch.Tensor, scaling: Scaling) -> Fp8:
+
+def quantize(weight: torch.Tensor, scaling: Scaling, rows_per_scale: int = 1) -> Fp8:
     scales = scales_for(weight, scaling.by_block)
+    if rows_per_scale > 1:
+        padded = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % rows_per_scale))
+        scales = (
+            padded.unflatten(0, (-1, rows_per_scale))
+            .amax(1)
+            .repeat_interleave(rows_per_scale, 0)[: len(scales)]
+        )
     return Fp8(encode(weight, scales), scales, scaling)
 
 

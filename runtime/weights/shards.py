@@ -101,11 +101,13 @@ class Weights(ABC):
     def _matrix(self, name: str, rows: Cut, inputs: Cut, form: Format) -> Matrix:
         check_blocks(name, inputs, form)
         whole = self._values(f"{name}.weight", (rows.whole, inputs.whole))
-        if form in ("fp8", "fp8_block"):  # a row's scale is that of the whole row, on every rank alike
-            scaling = Scaling(by_block=form == "fp8_block")
-            return fp8.columns_of(
-                fp8.quantize(self._placed(whole[rows.span], self.dtype), scaling), inputs.start, inputs.size
-            )
+        if form == "fp8":  # a row's scale is that of the whole row, on every rank alike
+            own_rows = fp8.quantize(self._placed(whole[rows.span], self.dtype), Scaling())
+            return fp8.columns_of(own_rows, inputs.start, inputs.size)
+        if form == "fp8_block":  # in squares, as such checkpoints are
+            squares = fp8.quantize(self._placed(whole, self.dtype), Scaling(by_block=True), fp8.BLOCK)
+            own_columns = fp8.columns_of(squares, inputs.start, inputs.size)
+            return matrix.mapped(lambda tensor: tensor[rows.span].clone(), own_columns)
         own = self._placed(whole[rows.span, inputs.span], self.dtype)
         if form == "nvfp4":  # its scale is the whole tensor's, on every rank alike
             return nvfp4.quantize(own, (own if own.shape == whole.shape else whole).abs().max().to(own))

@@ -16,7 +16,13 @@ def product(x: Fp8Input, weight: Fp8) -> torch.Tensor:
         elements,
         weight.elements.T,
         scales.T if by_block else scales.view(-1, 1),
-        weight.scales.T.contiguous() if by_block else weight.scales.view(1, -1),
+        _block_scales(weight) if by_block else weight.scales.view(1, -1),
         out_dtype=x.dtype,
         use_fast_accum=not by_block,
     )[: len(x)]
+
+
+def _block_scales(weight: Fp8) -> torch.Tensor:
+    """cuBLAS is faster with one scale for 128 rows, but misreads those unless they come in fours along K."""
+    squares = None if weight.scales.shape[1] % 4 else weight.scales_of_squares
+    return weight.scales.T.contiguous() if squares is None else squares.T

@@ -85,6 +85,16 @@ def test_the_native_path(m, n, k, form, device):
     checked_error(fp8_native(x, weight), fp8_reference(x, weight))
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 128, 512), (260, 384, 1024), (7, 256, 640), (9, 208, 512)])
+def test_the_native_path_with_a_scale_for_each_square(m, n, k, device):
+    x, _ = operands(m, n, k, "fp8_block", device)
+    sizes = 4 * torch.rand(-(-n // 128), k // 128, device=device).kron(torch.ones(128, 128, device=device))
+    weight = fp8.quantize(random_matrix(n, k, device) * sizes[:n], Scaling(by_block=True), 128)
+    assert (weight.scales_of_squares is None) == bool(n % 128)
+    checked_error(fp8_native(x, weight), fp8_reference(x, weight))
+    assert operands(m, n, k, "fp8_block", device)[1].scales_of_squares is None
+
+
 def summed_in_14_bits(x, weight):
     """As Hopper sums: 32 products and the sum so far are cut below the largest one's 14th bit."""
 
