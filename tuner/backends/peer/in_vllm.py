@@ -6,20 +6,18 @@ Its arguments are a mark, with which each answer starts, and the settings. Each 
 import json
 import random
 import sys
-import tempfile
 import time
 from importlib import import_module
 from typing import Any
 
 
-def _save_shape(preset: dict[str, Any], folder: str) -> str:
+def _save_shape(preset: dict[str, Any], folder: str) -> None:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     config = AutoConfig.for_model(**preset)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     config.save_pretrained(folder)
-    return folder
 
 
 def _seconds(vllm: Any, engine: Any, wanted: dict[str, Any]) -> float:
@@ -48,13 +46,12 @@ def _seconds(vllm: Any, engine: Any, wanted: dict[str, Any]) -> float:
 
 def main(mark: str, settings: dict[str, Any]) -> None:
     vllm = import_module("vllm")
-    with tempfile.TemporaryDirectory() as folder:
-        if preset := settings.pop("preset"):
-            settings["model"] = _save_shape(preset, folder)
-        model = vllm.LLM(**settings)
-        print(f"\n{mark}{vllm.__version__}", flush=True)
-        for line in sys.stdin:
-            print(f"\n{mark}{_seconds(vllm, model.llm_engine, json.loads(line))}", flush=True)
+    if preset := settings.pop("preset"):
+        _save_shape(preset, settings["model"])
+    model = vllm.LLM(**settings)
+    print(f"\n{mark}{vllm.__version__}", flush=True)
+    for line in sys.stdin:
+        print(f"\n{mark}{_seconds(vllm, model.llm_engine, json.loads(line))}", flush=True)
 
 
 if __name__ == "__main__":

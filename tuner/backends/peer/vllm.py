@@ -76,9 +76,11 @@ def time_vllm(config: Config, stored_as: str, log: Path, progress: Progress) -> 
 def _settings(config: Config, stored_as: str) -> dict[str, Any]:
     """All else keeps vLLM's own default, its graph list too."""
     model, passes = config.model, [case.timed for case in config.bench_cases.values()]
+    preset = preset_of(model.path) if model.random_weights else None
     return {
-        "model": model.path,
-        "preset": preset_of(model.path) if model.random_weights else None,
+        # The same folder every time, since its path is part of the key of vLLM's compile cache.
+        "model": str(config.kernel_cache.with_name("shapes") / model.path) if preset else model.path,
+        "preset": preset,
         "revision": model.revision,
         "dtype": model.dtype,
         "quantization": None if model.quantization == stored_as else model.quantization,
