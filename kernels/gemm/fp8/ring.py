@@ -76,7 +76,7 @@ def fp8_ring_gemm(
             gl.allocate_shared_memory(gl.float32, [STAGES * UNROLL * GROUPS, 64], FLAT),
         )
     else:
-        block_scales = ()
+        block_scales = ()  # type: ignore[assignment]
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     open_barriers(filled, emptied, GROUPS, 32 if BY_BLOCK else 0)
