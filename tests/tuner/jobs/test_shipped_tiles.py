@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from servetune.kernels.gemm.identity import kernel_identities
+from servetune.kernels.gemm.identity import kernel_identities, kernel_of
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tile_table import TileTable, shipped_tables
 from servetune.kernels.shapes.gemm import Shape
@@ -13,7 +13,7 @@ from servetune.tuner.trials.measurement import Environment
 from some_gpus import H100
 from tiny_models import outline
 
-VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": shipped_tables()[0].origin.kernel}
+VERSIONS = {"torch": "2.11.0+cu130", "triton": "3.6.0", "gemm_kernel": kernel_identities()["gemm_kernel"]}
 HOST = Environment("builtin", "cuda", "NVIDIA H100 80GB HBM3", H100, VERSIONS)
 QWEN_QKV = [Shape(1, 6144, 4096)]
 
@@ -38,6 +38,14 @@ def test_the_table_covers_each_preset_and_minimax_m3(preset, configs):
     assert (given.notes, given.foreign) == ([], {})
 
 
+@pytest.mark.parametrize("path", ["Qwen/Qwen3-8B", "Qwen/Qwen3-8B-FP8", "meta-llama/Llama-3.1-8B-Instruct"])
+def test_the_table_covers_the_large_dense_presets_in_fp8(path, configs):
+    weights = set(outline(path, "fp8")[0].gemms())
+    given = TileSource(configs()[0]).usable(weights, replace(HOST, versions=VERSIONS | kernel_identities()))
+    assert {shape.weights for shape in weights} == {"fp8_block" if path.endswith("FP8") else "fp8"}
+    assert (len(given.tiles), given.notes) == (6 * len(weights), [])
+
+
 def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
     shipped, untuned = (TileSource(configs(*extra)[0]) for extra in ([], ["gemm.tiles=null"]))
     assert untuned.usable(QWEN_QKV, HOST) == GivenTiles()
@@ -54,7 +62,9 @@ def test_it_serves_only_its_own_card_and_says_when_a_version_differs(configs):
 
 def test_they_were_tuned_with_the_kernel_as_it_is():
     """After a change to the kernel's code, run `make tiles`."""
-    assert {table.origin.kernel for table in shipped_tables()} == {kernel_identities()["gemm_kernel"]}
+    (table,) = shipped_tables()
+    for entry in table.entries:
+        assert (entry.tuned_with or table.origin).kernel == kernel_identities()[kernel_of(entry.shape)]
 
 
 @pytest.mark.thorough
