@@ -21,12 +21,10 @@ def default_tile(shape: Shape, gpu: Gpu) -> Tile:
     fills_gpu = math.prod(VENDOR_TILE.blocks(shape)) > gpu.multiprocessors
     if shape.m > 128 and vendor_can_run(shape, gpu) and (fills_gpu or not by_rows):
         return VENDOR_TILE
-    if by_rows and shape.m <= 64:
+    if _suits_ring(shape, gpu) and shape.m <= 64:
         return _narrow_ring(shape, gpu)
     if _suits_ring(shape, gpu):
-        block_m = min(shape.m, 128)
-        unroll = 2 if shape.steps % 2 == 0 and block_m <= 64 else 1
-        tile, wanted = Tile("ring", block_m, 128, unroll, 1, warps=8, stages=6 if by_rows else 4), 1
+        tile, wanted = Tile("ring", 128, 128, 1, 1, warps=8, stages=6), 1
     else:
         block_m = min(max(rows_for_an_expert(shape), 16), 128 if gpu.shared_bytes > 192 << 10 else 64)
         block_n = 64 if block_m <= 32 else 128
