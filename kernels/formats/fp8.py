@@ -14,6 +14,7 @@ from servetune.kernels.formats.mxfp8 import element_values
 BLOCK = 128
 LARGEST = 448.0
 LEAST_PEAK = 2.0**-60  # keeps the scale of zeros above zero
+_SCALES_TRIED = 8
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,21 @@ def quantize(weight: torch.Tensor, scaling: Scaling, rows_per_scale: int = 1) ->
             .repeat_interleave(rows_per_scale, 0)[: len(scales)]
         )
     return Fp8(encode(weight, scales), scales, scaling)
+
+
+def quantize_closely(weight: torch.Tensor) -> Fp8:
+    """Each row takes the scale that rounds it with the least squared error, of some that clip nothing.
+
+    Doubling a scale only changes exponents, so the ones that are tried lie within a factor of two.
+    """
+    wide, least = weight.float(), scales_for(weight, by_block=False)
+    tried = torch.cat([least * 2 ** (step / _SCALES_TRIED) for step in range(_SCALES_TRIED)], dim=1)
+    errors = [
+        decode(encode(wide, scales), scales, torch.float32).sub_(wide).norm(dim=1)
+        for scales in tried.split(1, dim=1)
+    ]
+    best = tried.gather(1, torch.stack(errors, dim=1).argmin(1, keepdim=True))
+    return Fp8(encode(wide, best), best, Scaling())
 
 
 def widen(matrix: Fp8, dtype: torch.dtype) -> torch.Tensor:

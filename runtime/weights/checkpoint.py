@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from safetensors import SafetensorError, safe_open
 
-from servetune.kernels.formats import matrix, mxfp8, nvfp4
+from servetune.kernels.formats import fp8, matrix, mxfp8, nvfp4
+from servetune.kernels.formats.fp8 import Fp8
 from servetune.kernels.formats.matrix import Matrix
 from servetune.kernels.formats.mxfp8 import Mxfp8
 from servetune.kernels.formats.nvfp4 import Nvfp4
@@ -67,6 +68,10 @@ class CheckpointWeights(Weights):
         if (found := self._quantized(name, rows, inputs)) is None:
             return super()._matrix(name, rows, inputs, "bf16")
         return matrix.widened(found, self.dtype) if self._placement.experts == "bf16" else found
+
+    def _rows_in_fp8(self, weight: torch.Tensor) -> Fp8:
+        """Real weights are worth the search for their scales."""
+        return fp8.quantize_closely(weight)
 
     def _quantized(self, name: str, rows: Cut, inputs: Cut) -> Matrix | None:
         """The tensors say how the producer stored each layer; its lists of patterns differ by format."""

@@ -102,7 +102,7 @@ class Weights(ABC):
         check_blocks(name, inputs, form)
         whole = self._values(f"{name}.weight", (rows.whole, inputs.whole))
         if form == "fp8":  # a row's scale is that of the whole row, on every rank alike
-            own_rows = fp8.quantize(self._placed(whole[rows.span], self.dtype), Scaling())
+            own_rows = self._rows_in_fp8(self._placed(whole[rows.span], self.dtype))
             return fp8.columns_of(own_rows, inputs.start, inputs.size)
         if form == "fp8_block":  # in squares, as such checkpoints are
             squares = fp8.quantize(self._placed(whole, self.dtype), Scaling(by_block=True), fp8.BLOCK)
@@ -112,6 +112,9 @@ class Weights(ABC):
         if form == "nvfp4":  # its scale is the whole tensor's, on every rank alike
             return nvfp4.quantize(own, (own if own.shape == whole.shape else whole).abs().max().to(own))
         return mxfp8.quantize(own) if form == "mxfp8" else own
+
+    def _rows_in_fp8(self, weight: torch.Tensor) -> Fp8:
+        return fp8.quantize(weight, Scaling())
 
     def _placed(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A copy, since a file is mapped: it may be unaligned, and may change while the model serves."""

@@ -79,3 +79,15 @@ def test_layers_that_share_an_input_keep_their_weights_and_take_the_largest_fixe
         fp8.widen(whole, torch.float32), torch.cat([fp8.widen(p, torch.float32) for p in parts])
     )
     assert matrix.stacked([*parts, fp8.quantize(torch.ones(1, 32), Scaling())]).scaling == Scaling()
+
+
+def test_searched_scales_round_no_row_worse_and_the_whole_better(device):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 576, device=device) * torch.randn(576, device=device).exp()
+    weight[0] = 0
+    plain, searched = (
+        (fp8.widen(quantized, torch.float64) - weight).square().sum(1)
+        for quantized in (fp8.quantize(weight, Scaling()), fp8.quantize_closely(weight))
+    )
+    assert (searched <= plain * 1.0001).all()
+    assert searched.sum() < 0.9 * plain.sum()

@@ -127,7 +127,13 @@ def test_inputs_are_scaled_as_the_checkpoint_says(producer, produced, plain):
 
 def test_on_load_each_row_and_each_token_gets_a_scale(plain):
     tensors = load_file(plain() / "model.safetensors")
-    values = {n.removesuffix(".weight"): as_fp8(t, None, None) for n, t in tensors.items() if "proj." in n}
+
+    def closest(row):
+        tried = (as_fp8(row, None, row.abs().max() / 448 * 2 ** (step / 8)) for step in range(8))
+        return min(tried, key=row.dist)
+
+    weights = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items() if "proj." in name}
+    values = {name: torch.stack([closest(row) for row in weight]) for name, weight in weights.items()}
     assert median_error(logits(load(plain(), CPU, quantized="fp8")), simulated_logits(plain(), values)) < 1e-4
 
 
