@@ -18,6 +18,7 @@ from servetune.tuner import cli
 from servetune.tuner.base.files import write_json
 from servetune.tuner.base.text import as_typed
 from servetune.tuner.commands.bench_gemm import minimax_m3
+from servetune.tuner.jobs.given_tiles import read_tile_table
 
 _QWEN, _LLAMA = "Qwen/Qwen3-8B", "meta-llama/Llama-3.1-8B-Instruct"
 _MODELS = {
@@ -38,7 +39,7 @@ def rebuild(formats: Sequence[str]) -> int:
                 out, budget = Path(folder, f"{form}-{number}"), f"search.tile_trials={_TRIALS[form]}"
                 if code := cli.main(["bench", "gemm", *settings, _ROWS, budget, f"out={out}"]):
                     return code
-                _ship(_read(out / "tiles.json"))
+                _ship(read_tile_table(out / "tiles.json"))
     return 0
 
 
@@ -57,15 +58,11 @@ def _searches(form: str) -> list[list[str]]:
 def _ship(found: TileTable) -> None:
     name = re.sub(r"\W+", "-", found.origin.device.lower())
     file, entries = SHIPPED_FOLDER / f"{name}.json", {}
-    for table in (_read(file), found) if file.exists() else (found,):
+    for table in (read_tile_table(file), found) if file.exists() else (found,):
         for entry in table.entries:
             origin = entry.tuned_with or table.origin
             entries[entry.shape] = replace(entry, tuned_with=None if origin == found.origin else origin)
     write_json(file, replace(found, entries=tuple(entries[shape] for shape in sorted(entries))).plain())
-
-
-def _read(file: Path) -> TileTable:
-    return TileTable.from_json(file.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":
