@@ -63,6 +63,7 @@ def load_layer(config: Any, weights: Weights, prefix: str, attention_inputs: int
 def _load_mlp(config: Any, weights: Weights, prefix: str, index: int) -> Mlp | Experts:
     if has_experts(config, index):
         router = Router(config.num_experts_per_tok, None, config.norm_topk_prob, 1.0, 0, config.num_experts)
-        return load_experts(weights, prefix, config.hidden_size, config.moe_intermediate_size, router)
+        width = config.moe_intermediate_size
+        return load_experts(weights, prefix, config.hidden_size, width, router, gate_dtype=weights.dtype)
     bias = config.model_type == "llama" and config.mlp_bias
     return load_mlp(weights, prefix, config.hidden_size, config.intermediate_size, bias)

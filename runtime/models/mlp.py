@@ -53,7 +53,7 @@ def load_mlp(
 class Experts:
     """Every rank sees all tokens, and computes what its own experts add. The ranks' parts are then summed."""
 
-    gate: torch.Tensor  # float32 [all experts, hidden], since a rounded score would change the choice
+    gate: torch.Tensor  # [all experts, hidden]
     router: Router
     gate_up: tuple[Matrix, Shape]
     down: tuple[Matrix, Shape]
@@ -87,9 +87,15 @@ class Experts:
     def gemms(self) -> Iterator[Shape]:
         yield from (self.gate_up[1], self.down[1], *(self.shared.gemms() if self.shared else ()))
 
+    def _scores(self, x: torch.Tensor) -> torch.Tensor:
+        """In float32, since a rounded score would change the choice."""
+        if x.is_cuda and self.gate.dtype == torch.bfloat16:  # the same sums, on the tensor cores
+            return torch.mm(x, self.gate.T, out_dtype=torch.float32)
+        return x.float() @ self.gate.float().T
+
     def _routed(self, x: torch.Tensor, rows: int, gemm: Gemm, shared: torch.Tensor | None) -> torch.Tensor:
         """`rows` counts one rank's tokens, by which tiles are chosen."""
-        routes = route(x.float() @ self.gate.T, self.router)
+        routes = route(self._scores(x), self.router)
         groups = group(routes.experts, self.router.count)
         gate_up = expert_gemm(gemm, x, self.gate_up[0], groups, self.gate_up[1].at(rows))
         down, shape = self.down
@@ -109,6 +115,7 @@ def load_experts(
     router: Router,
     clamp: Clamp | None = None,
     shared: Mlp | None = None,
+    gate_dtype: torch.dtype = torch.float32,
 ) -> Experts:
     """`router` comes with the count of all experts."""
     ranks = weights.ranks
@@ -123,7 +130,7 @@ def load_experts(
         return matrix, Shape(1, len(projections) * rows.size, inputs.size, format_of(matrix), own.size, picks)
 
     return Experts(
-        weights.tensor(f"{prefix}.gate.weight", own.whole, hidden, dtype=torch.float32),
+        weights.tensor(f"{prefix}.gate.weight", own.whole, hidden, dtype=gate_dtype),
         replace(router, first=own.start, count=own.size),
         stack(("gate", "up"), own_width, Cut.of(hidden)),
         stack(("down",), Cut.of(hidden), own_width),
