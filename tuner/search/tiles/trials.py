@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, astuple, replace
 from functools import partial
 
+from servetune.dashboards.base.numbers import counted
 from servetune.kernels.gemm.rules import legal_tiles
 from servetune.kernels.gemm.tiles import Tile, Tiles
 from servetune.kernels.launch.gpu import Gpu
@@ -36,7 +37,7 @@ def search_tiles(
     """Stops asking once `budget_share` of search.timeout_s has passed."""
     mean_trials, timings = job.config.search.tile_trials, job.timings(job.config)
     winners = timings.starting_points() | dict(job.given_tiles.tiles)
-    with ExitStack() as runs, progress_bar(f"Tiles for {len(launches)} shapes") as progress:
+    with ExitStack() as runs, progress_bar(f"Tiles for {counted(len(launches), 'shape')}") as progress:
         searches = {
             shape: _ShapeSearch(
                 job, shape, gpu, runs.enter_context(job.tracked.child(f"tiles {shape}", "shape"))
