@@ -19,6 +19,9 @@ draft:
   path: null
   revision: null
   length: 3
+  schedule: null
+  min_match: 2
+  max_match: 8
   kv: separate
   layer_ids: null
 

@@ -94,7 +94,7 @@ def _settings(arm: Arm) -> dict[str, str]:
     head = (draft.path or draft.name).rpartition("/")[2]
     return {
         "arm": config.arm.name,
-        "draft": f"{head} x{draft.length}" if has_draft else "none",
-        **({"draft KV": draft.kv} if has_draft and config.backend.name == "builtin" else {}),
+        "draft": f"{head} x{draft.shown_length}" if has_draft else "none",
+        **({"draft KV": draft.kv} if draft.has_a_head and config.backend.name == "builtin" else {}),
         "graphs": graph_list(config.graphs),
     }

@@ -80,8 +80,9 @@ def _serving(result: Result, config: Config) -> list[str]:
         return ["the engine's stock settings", *own]
     draft, drafting = config.draft, [] if backend.sets_speculation else ["no draft"]
     if draft.name != "none":
-        place = f" ({draft.kv} KV)" if result.ran_on_our_runtime else ""
-        drafting = [f"draft {draft.path or draft.name}{place}", f"draft length {draft.length}"]
+        place = f" ({draft.kv} KV)" if result.ran_on_our_runtime and draft.has_a_head else ""
+        length = f"draft {'schedule' if draft.schedule else 'length'} {draft.shown_length}"
+        drafting = [f"draft {draft.path or draft.name}{place}", length]
     return [_arm(config), *drafting, f"{config.kv.dtype} KV cache", *own]
 
 

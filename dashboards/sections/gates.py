@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from servetune.dashboards.base.numbers import counted, figure, label_of
 from servetune.dashboards.base.page import Row, Section, Status, Table
-from servetune.tuner.trials.findings import Gate
+from servetune.tuner.trials.findings import RESUMED, Gate
 
 NONE_SET = Status("none set")
 PASSED = Status("passed", "good")
@@ -88,6 +88,8 @@ def _quantity(gate_name: str) -> str:
     name, size = label_of(metric_of(gate_name)).partition(", ")[0], gate_name.partition("/")[2]
     if name in ("failed requests", "banned sizes"):
         return f"the number of {name}"
+    if gate_name == RESUMED:
+        return f"the {name} after a pause in drafting"
     if size:
         return f"the {name} outside graphs" if size == "eager" else f"the {name} in the graph of size {size}"
     return name if name[0].isupper() else f"the {name}"

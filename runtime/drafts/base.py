@@ -1,9 +1,9 @@
 """What the engine needs from a drafter. The accept rule is the engine's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
@@ -20,10 +20,23 @@ from servetune.runtime.weights.shards import Placement
 class Verified:
     """A step after its verification. A row's tokens past its last kept one are to be ignored."""
 
-    batch: Batch  # each token is the one that follows its position
+    batch: Batch
     taps: list[torch.Tensor]
     last_kept: torch.Tensor  # of each row, as an index into the batch
     kept_lengths: torch.Tensor  # of each row's context, up to that token
+    tokens: torch.Tensor  # by slot and position
+    slots: torch.Tensor
+    known: torch.Tensor  # how many tokens each row has now
+
+    def shifted_batch(self) -> Batch:
+        """Each token is the one that follows its position."""
+        batch = self.batch
+        return replace(batch, tokens=self.tokens[self.slots[batch.row], batch.positions + 1])
+
+
+class Proposal(NamedTuple):
+    tokens: torch.Tensor  # int32 [rows, length] target token ids
+    counts: torch.Tensor  # int32 [rows]: how many of them are drafts
 
 
 class Drafter(Protocol):
@@ -32,8 +45,11 @@ class Drafter(Protocol):
     grouped_query: bool
     context_limit: int  # the positions that it was trained for
 
-    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
-        """int32 [rows, length] target token ids. It may write KV up to `length` past the kept lengths."""
+    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> Proposal:
+        """It may write KV up to `length` past the kept lengths."""
+
+    def keep_up(self, verified: Verified, kv: KVCache, gemm: Gemm) -> None:
+        """In a step without drafts, it writes the KV that later drafts will read."""
 
 
 # For one rank's placement: the KV groups, and the bytes of the weights.

@@ -15,7 +15,7 @@ import torch
 from servetune.kernels.fused.norm import add_rms_norm
 from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.base.errors import BadInput
-from servetune.runtime.drafts.base import DrafterOutline, Verified
+from servetune.runtime.drafts.base import DrafterOutline, Proposal, Verified
 from servetune.runtime.drafts.head_files import LAYER, open_head_tensors, read_head_config, save_full
 from servetune.runtime.drafts.table import DraftSpec
 from servetune.runtime.kv.batch import Batch
@@ -111,8 +111,8 @@ class Eagle3:
                 f"{files.key}: {files.path} holds {name}, which its config.json does not call for."
             )
 
-    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> torch.Tensor:
-        batch = verified.batch
+    def propose(self, verified: Verified, kv: KVCache, length: int, gemm: Gemm) -> Proposal:
+        batch = verified.shifted_batch()
         carried, normed = self._forward(batch, self._features(verified.taps, gemm), kv, gemm)
         carried, normed = carried[verified.last_kept], normed[verified.last_kept]
         guesses = [self._guess(normed, gemm)]
@@ -122,7 +122,13 @@ class Eagle3:
             batch = replace(batch, tokens=guesses[-1], positions=batch.lengths, lengths=batch.lengths + 1)
             carried, normed = self._forward(batch, carried, kv, gemm)
             guesses.append(self._guess(normed, gemm))
-        return torch.stack(guesses, dim=1)
+        return Proposal(torch.stack(guesses, dim=1), torch.full_like(verified.known, length))
+
+    def keep_up(self, verified: Verified, kv: KVCache, gemm: Gemm) -> None:
+        _, inputs, step = self._layer_inputs(
+            verified.shifted_batch(), self._features(verified.taps, gemm), kv, gemm
+        )
+        self._layer.attention.store_kv(inputs, step)
 
     def export(self, folder: Path) -> None:
         """Writes a compact head out in full."""
@@ -137,16 +143,23 @@ class Eagle3:
         joined = torch.cat(list(map(self._norm, taps, self._tap_norms)) or taps, dim=1)
         return self._fc(joined if self._joined_norm is None else self._norm(joined, self._joined_norm), gemm)
 
+    def _layer_inputs(
+        self, batch: Batch, features: torch.Tensor, kv: KVCache, gemm: Gemm
+    ) -> tuple[torch.Tensor, torch.Tensor, Step]:
+        embedded = self._norm(self._embedding(batch.tokens), self._layer.attention_norm)
+        normed = self._norm(features, self._hidden_norm)
+        residual = normed if self.config.norm_before_residual else features
+        return (
+            residual,
+            torch.cat([embedded, normed], dim=1),
+            Step.of(batch, kv, DRAFT, self._frequencies, gemm),
+        )
+
     def _forward(
         self, batch: Batch, features: torch.Tensor, kv: KVCache, gemm: Gemm
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What the next draft step takes as its features, and what the LM head takes."""
-        embedded = self._norm(self._embedding(batch.tokens), self._layer.attention_norm)
-        normed = self._norm(features, self._hidden_norm)
-        residual = normed if self.config.norm_before_residual else features
-        step = Step.of(batch, kv, DRAFT, self._frequencies, gemm)
-        inputs = torch.cat([embedded, normed], dim=1)
-        residual, update = self._layer(residual, inputs, step)
+        residual, update = self._layer(*self._layer_inputs(batch, features, kv, gemm))
         output, normed = add_rms_norm(residual, update, self._final_norm, self._layer.eps)
         return normed if self.config.norm_output else output, normed
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -41,13 +41,17 @@ class _Launched:
     def __init__(self, plan: Plan, result: StepResult, graph_size: int, logprobs: StepLogprobs) -> None:
         self._plan, self._graph_size, self._logprobs = plan, graph_size, logprobs
         self._produced = result.produced[: len(plan.rows)].to("cpu", non_blocking=True)
+        self._drafted = result.drafted
+        if self._drafted is not None:
+            self._drafted = self._drafted[: len(plan.rows)].to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if result.produced.is_cuda else None
 
     def commit(self, scheduler: Scheduler) -> list[Request]:
         if self._copied:
             self._copied.synchronize()
         tokens = [tokens[:count] for count, *tokens in self._produced.tolist()]
-        grown = scheduler.commit(self._plan, tokens, self._graph_size)
+        drafted = None if self._drafted is None else self._drafted.tolist()
+        grown = scheduler.commit(self._plan, tokens, self._graph_size, drafted)
         self._logprobs.commit()
         return grown
 
@@ -71,6 +75,8 @@ class Engine:
     ) -> None:
         if bool(drafter) != bool(settings.draft_length):
             raise ValueError("a drafter and a draft length go together")
+        if any(length > settings.draft_length for _, length in settings.draft_schedule):
+            raise ValueError("a schedule stays within the draft length")
         self.settings, self.kv, self.gemms = settings, kv, gemms
         self.device, self.ranks = model.device, model.ranks
         # The CPU has finished a step when its launch returns: collecting it later would only delay tokens.
@@ -128,7 +134,7 @@ class Engine:
         """Fills `payload` with the prompt's KV, and returns the first token and its drafts."""
         slot, length = self.scheduler.slot_of(request), len(request.prompt)
         self.kv.gather(self.table.page_tables[:, slot, None], length, payload)
-        return self.table.tokens[slot, length : length + 1 + self.settings.draft_length].tolist()
+        return self.table.tokens[slot, length : length + 1 + int(self.table.drafts[slot])].tolist()
 
     def take_over(
         self,
@@ -144,7 +150,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Returns the requests that have new tokens."""
         before = self.scheduler.preemptions
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self._drafts_for if self.settings.draft_schedule else None)
         self.counts.preemptions += self.scheduler.preemptions - before
         due = self._launch(plan)
         if self.overlap:
@@ -152,11 +158,17 @@ class Engine:
         return due.commit(self.scheduler) if due else []
 
     def run_eagerly(
-        self, slots: list[int], query_lengths: list[int], widest: int = 0, scores: bool = False
+        self,
+        slots: list[int],
+        query_lengths: list[int],
+        widest: int = 0,
+        scores: bool = False,
+        drafts: int | None = None,
     ) -> StepResult:
+        program = self._program if drafts is None else replace(self._program, draft_length=drafts)
         starts = list(accumulate(query_lengths, initial=0))
         rows = upload(slots, self.device), upload(starts, self.device)
-        return self._program(*rows, starts[-1], self.gemms.eager, widest, keeps_every_hidden=scores)
+        return program(*rows, starts[-1], self.gemms.eager, widest, keeps_every_hidden=scores)
 
     def apply(self, plan: Plan) -> None:
         """Tells the device of the plan's new requests and pages."""
@@ -169,6 +181,7 @@ class Engine:
 
     def _install(self, slot: int, length: int, handed: _Handed) -> None:
         self.table.tokens[slot, length : length + len(handed.tokens)] = upload(handed.tokens, self.device)
+        self.table.drafts[slot].fill_(len(handed.tokens) - 1)
         with handed.installing:
             self.kv.scatter(self.table.page_tables[:, slot, None], length, handed.payload.to(self.device))
 
@@ -177,7 +190,12 @@ class Engine:
         return 1 if drafter and drafter.kv_groups else 0
 
     def _capture(self, program: StepProgram) -> DecodeGraphs:
-        return DecodeGraphs(program, self.gemms.in_graphs, self.settings.graph_sizes, self.settings.padding)
+        return DecodeGraphs(program, self.gemms.in_graphs, self.settings)
+
+    def _drafts_for(self, rows: int) -> int:
+        """Attention-DP ranks all take the step of the busiest one."""
+        (busiest,) = self.ranks.largest(rows) if self.ranks.layout.replicas > 1 else (rows,)
+        return self.settings.drafts_at(busiest)
 
     def _launch(self, plan: Plan) -> _Launched | None:
         demand = [
@@ -213,9 +231,9 @@ class Engine:
             self.counts.decode_by_batch[rows] += 1
             if size := self.graphs.size_for(rows):
                 self.counts.replays_by_size[size] += 1
-                return self.graphs.replay(slots, size), size
+                return self.graphs.replay(slots, size, plan.drafts), size
         return self.run_eagerly(
-            slots or [self.table.padding_slot], query_lengths or [1], tokens, scores
+            slots or [self.table.padding_slot], query_lengths or [1], tokens, scores, plan.drafts
         ), EAGER
 
     def _warm_up(self, model: Model) -> None:
@@ -223,7 +241,7 @@ class Engine:
         settings, per_row = self.settings, 1 + self.settings.draft_length
         most = settings.prefill_chunk + settings.max_batch * per_row
         token_counts = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
-        in_graphs = [size * per_row for size in settings.graph_sizes]
+        in_graphs = [shape.tokens for shape in settings.decode_shapes]
         tiled = model.gemms() if model.dtype == torch.bfloat16 else ()
         tiles = {
             (shape, tile)
@@ -238,3 +256,6 @@ class Engine:
             self.run_eagerly([self.table.padding_slot] * len(query_lengths), query_lengths, scores=True)
         # Attention takes another kernel when there are rows enough to fill the GPU.
         self.run_eagerly([self.table.padding_slot] * settings.max_batch, [1] * settings.max_batch)
+        for rows, drafts in settings.draft_schedule:
+            slots = [self.table.padding_slot] * min(rows, settings.max_batch)
+            self.run_eagerly(slots, [1 + drafts] * len(slots), drafts=drafts)

@@ -10,6 +10,7 @@ from typing import Literal
 from servetune.kernels.gemm.tiles import GemmBackend, Tiles
 from servetune.kernels.shapes.gemm import Activations, Quantization
 from servetune.runtime.drafts.table import DraftSpec
+from servetune.runtime.scheduling.draft_schedule import DecodeShape, DraftSchedule, decode_shapes, length_at
 from servetune.runtime.scheduling.pages import pages_for
 from servetune.runtime.scheduling.scheduler import reach
 
@@ -56,9 +57,19 @@ class EngineSettings:
     graph_sizes: tuple[int, ...] = ()
     padding: bool = True
     samples: bool = True  # or else every request takes the argmax, which spares each step the sampler
-    draft_length: int = 0
+    draft_length: int = 0  # the most, under a schedule
     prefill_graphs: tuple[int, ...] = ()  # token counts
     prefix_cache: bool = False
+    draft_schedule: DraftSchedule = ()
+
+    @property
+    def decode_shapes(self) -> list[DecodeShape]:
+        schedule = self.draft_schedule or ((self.max_batch, self.draft_length),)
+        return decode_shapes(schedule, self.graph_sizes, self.padding, self.max_batch)
+
+    def drafts_at(self, batch: int) -> int:
+        schedule = self.draft_schedule
+        return length_at(schedule, min(batch, self.max_batch)) if schedule else self.draft_length
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class SlotTable:
         self.tokens = zeros(slots + 1, positions + 2)  # the known ones, then the drafts
         self.known = zeros(slots + 1) + 1
         self.cached = zeros(slots + 1)  # tokens whose KV is written
+        self.drafts = zeros(slots + 1)  # that follow the known tokens
         widest = max(pages_for(positions, pool.page_size) for pool in pools)
         self.page_tables = zeros(len(pools), slots + 1, widest) + PADDING_PAGE
 

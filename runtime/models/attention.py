@@ -98,6 +98,12 @@ class Attention:
         attended = scales.restored(attended) if scales else attended
         return self.out(attended.flatten(1), gemm, rounded)
 
+    def store_kv(self, normed: Input, step: Step) -> None:
+        """For a layer with no indexer, whose output nobody reads."""
+        keys, values = step.kv.layer(step.group, self.layer)
+        scales = self.kv_scales if keys.dtype == torch.float8_e4m3fn else None
+        rope_and_store(self.qkv(normed, step.gemm), keys, values, step.places, self.head_norms, scales)
+
 
 def load_kv_scales(config: Any, weights: Weights, prefix: str) -> KVScales | None:
     return weights.kv_scales(prefix, weights.ranks.kv_heads(config.num_key_value_heads))

@@ -35,6 +35,7 @@ class Round(NamedTuple):
     position: int  # output tokens before it
     accepted: int  # counted before the output is cut at a stop token or its cap, as vLLM counts
     graph_size: int  # of the step that made the drafts, which is the one before the verification
+    drafted: int = 0  # a round that was stored without it had its run's draft length
 
 
 class Logprobs(NamedTuple):

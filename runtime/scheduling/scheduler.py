@@ -7,7 +7,7 @@ as its last use has been planned, and a page may be shared as soon as its writin
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class _Running:
     drafted_in: int = EAGER  # the graph size of its last committed step
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     request: Request
     slot: int
@@ -65,6 +65,7 @@ class Plan:
     rows: list[Row] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (pool, slot, index, page)
+    drafts: int = 0  # the positions that each decoding row has for them
 
 
 class Scheduler:
@@ -112,8 +113,11 @@ class Scheduler:
         """A finished request keeps its slot and pages until the next plan."""
         return next(running.slot for running in self._running if running.request is request)
 
-    def plan(self) -> Plan:
-        """The next step. At most one earlier plan may still be uncommitted."""
+    def plan(self, drafts_for: Callable[[int], int] | None = None) -> Plan:
+        """The next step. At most one earlier plan may still be uncommitted.
+
+        `drafts_for` gives its draft length from its count of rows, if that is not always the full one.
+        """
         for running in [r for r in self._running if r.request.finished or r.known >= r.request.longest]:
             self._release(running)
         plan = Plan()
@@ -129,23 +133,40 @@ class Scheduler:
             if not admitted:
                 break
             budget -= self._add_row(admitted, budget, plan)
+        plan.drafts = drafts_for(len(plan.rows)) if drafts_for else self._draft_length
+        for row in plan.rows if plan.drafts else ():
+            if row.decoding:
+                row.query_length += plan.drafts
+                row.owner.unconfirmed += plan.drafts
         return plan
 
-    def commit(self, plan: Plan, tokens: Sequence[Sequence[int]], graph_size: int = EAGER) -> list[Request]:
-        """Takes each row's new tokens, and returns the requests that grew."""
+    def commit(
+        self,
+        plan: Plan,
+        tokens: Sequence[Sequence[int]],
+        graph_size: int = EAGER,
+        drafted: Sequence[int] | None = None,
+    ) -> list[Request]:
+        """Takes each row's new tokens, and returns the requests that grew.
+
+        `drafted` counts the drafts that each row had, if some may have had fewer than the plan has room for.
+        """
         grown = []
-        for row, new_tokens in zip(plan.rows, tokens, strict=True):
+        for row, new_tokens, drafts in zip(
+            plan.rows, tokens, drafted or [plan.drafts] * len(tokens), strict=True
+        ):
             request = row.request
             # The step after a request's last was planned before that one's tokens were seen.
             if not new_tokens or request.finished:
                 continue
             if row.decoding and self._draft_length:
                 accepted = len(new_tokens) - 1
-                request.rounds.append(Round(len(request.output), accepted, row.owner.drafted_in))
+                if drafts:
+                    request.rounds.append(Round(len(request.output), accepted, row.owner.drafted_in, drafts))
                 row.owner.drafted_in = graph_size
                 row.owner.known += accepted
                 row.owner.cached += accepted
-                row.owner.unconfirmed -= self._draft_length
+                row.owner.unconfirmed -= plan.drafts
             for token in new_tokens:
                 request.output.append(token)
                 if request.finished:
@@ -159,11 +180,9 @@ class Scheduler:
         decoding = start >= running.prefill_end
         tokens = 1 if decoding else min(running.prefill_end - start, budget)
         if tokens:
-            drafts = self._draft_length if decoding else 0
             is_scored = not decoding and request.awaits_prompt_logprobs and start < len(request.prompt) - 1
             scored_from = start if is_scored else None
-            plan.rows.append(Row(request, running.slot, tokens + drafts, decoding, running, scored_from))
-            running.unconfirmed += drafts
+            plan.rows.append(Row(request, running.slot, tokens, decoding, running, scored_from))
             running.cached += tokens
             running.known = max(running.known, running.cached + 1)
             self.cache.publish(running.holding, running.cached)

@@ -24,7 +24,7 @@ class Generation:
     last_token_s: float = 0.0
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)  # drafts, by round
+    rounds: list[tuple[int, int]] = field(default_factory=list)  # the drafts accepted, and those verified
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     cached_tokens: int = 0
     finished: bool = False
@@ -80,15 +80,15 @@ class EngineClient(asyncio.Protocol):
                 generation.cached_tokens, generation.prompt_logprobs = cached_tokens, prompt_logprobs
                 generation.first_token_s = now
                 metrics.count_prompt(generation.prompt_tokens, cached_tokens, now - generation.arrived_s)
-        for number, tokens, logprobs, accepted, finished in report.grown:
+        for number, tokens, logprobs, drafts, finished in report.grown:
             new_tokens += len(tokens)
-            rounds += accepted
+            rounds += drafts
             if generation := (self._open.pop(number, None) if finished else self._open.get(number)):
                 if generation.last_token_s:
                     metrics.between_tokens.observe(now - generation.last_token_s)
                 generation.tokens += tokens
                 generation.logprobs += logprobs
-                generation.accepted += accepted
+                generation.rounds += drafts
                 generation.finished, generation.last_token_s = finished, now
                 generation.has_news.set()
         metrics.count_step(report.load, new_tokens, rounds)

@@ -84,8 +84,8 @@ class EngineLoop:
             if not tokens:
                 started.append(Started(number, request.cached_tokens, request.prompt_logprobs))
             rounds = request.rounds
-            accepted = [each.accepted for each in rounds[reported.rounds :]] if rounds else []
-            grown.append((number, request.output[tokens:], request.logprobs[tokens:], accepted, finished))
+            drafts = [(each.accepted, each.drafted) for each in rounds[reported.rounds :]] if rounds else []
+            grown.append((number, request.output[tokens:], request.logprobs[tokens:], drafts, finished))
             reported.tokens, reported.rounds = len(request.output), len(rounds)
             if finished:
                 del self._reported[request], self._by_number[number]

@@ -14,7 +14,7 @@ _FINISH_REASONS = ("stop", "length", "abort", "error")
 
 class Metrics:
     def __init__(self, model_name: str, draft_length: int) -> None:
-        self._registry, self._model_name, self._draft_length = CollectorRegistry(), model_name, draft_length
+        self._registry, self._model_name = CollectorRegistry(), model_name
         self._load = Load()
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch.", lambda: self._load.running),
@@ -58,18 +58,19 @@ class Metrics:
         self._hits.inc(cached_tokens)
         self._to_first_token.observe(waited_s)
 
-    def count_step(self, load: Load, tokens: int, accepted: Sequence[int]) -> None:
-        """`accepted` holds a count of drafts for each round."""
+    def count_step(self, load: Load, tokens: int, rounds: Sequence[tuple[int, int]]) -> None:
+        """A round is its accepted drafts, and those that it verified."""
         self._preemptions.inc(max(load.preemptions - self._load.preemptions, 0))
         self._load = load
         self._output_tokens.inc(tokens)
-        if accepted:
-            self._rounds.inc(len(accepted))
-            self._drafted.inc(len(accepted) * self._draft_length)
+        if rounds:
+            accepted, drafted = zip(*rounds, strict=True)
+            self._rounds.inc(len(rounds))
+            self._drafted.inc(sum(drafted))
             self._accepted.inc(sum(accepted))
-            for drafts, rounds in Tally(accepted).items():
+            for drafts, count in Tally(accepted).items():
                 for position in self._by_position[:drafts]:
-                    position.inc(rounds)
+                    position.inc(count)
 
     def count_end(self, reason: str) -> None:
         self._ended[reason].inc()

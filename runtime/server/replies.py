@@ -89,13 +89,13 @@ class Reply(ABC):
 
     def _draft_counts(self) -> Json:
         """Under vLLM's names."""
-        rounds = [accepted for choice in self._choices for accepted in choice.generation.accepted]
-        histogram = Counter(rounds)
+        rounds = [each for choice in self._choices for each in choice.generation.rounds]
+        histogram = Counter(accepted for accepted, _ in rounds)
         return {
             "acceptance_histogram": [histogram[drafts] for drafts in range(self._draft_length + 1)],
             "num_spec_steps": len(rounds),
-            "num_accepted_draft_tokens": sum(rounds),
-            "num_draft_tokens": len(rounds) * self._draft_length,
+            "num_accepted_draft_tokens": sum(accepted for accepted, _ in rounds),
+            "num_draft_tokens": sum(drafted for _, drafted in rounds),
         }
 
 

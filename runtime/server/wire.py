@@ -28,9 +28,9 @@ class Started(NamedTuple):
     logprobs: list[Logprobs]
 
 
-# A request's number, its new tokens, their logprobs, the drafts that each new round accepted, and whether
-# it has finished. There is one for each row of each step, and a plain tuple is pickled five times as fast.
-Grown = tuple[int, list[int], list[Logprobs], list[int], bool]
+# A request's number, its new tokens, their logprobs, each new round's accepted and verified drafts, and
+# whether it has finished. Each row of each step has one, and a plain tuple is pickled five times as fast.
+Grown = tuple[int, list[int], list[Logprobs], list[tuple[int, int]], bool]
 
 
 class StepReport(NamedTuple):

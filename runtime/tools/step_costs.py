@@ -39,7 +39,9 @@ class HeldBatch:
             for start in range(0, len(prompt), engine.settings.prefill_chunk):
                 engine.run_eagerly([slot], [min(engine.settings.prefill_chunk, len(prompt) - start)])
             self._slots.append(slot)
-        self._saved = [(live, live.clone()) for live in (table.tokens, table.known, table.cached)]
+        self._saved = [
+            (live, live.clone()) for live in (table.tokens, table.known, table.cached, table.drafts)
+        ]
 
     def rewound(self, rows: int) -> list[int]:
         """Slots for a step of `rows` rows. If the pool holds fewer prompts, rows repeat them."""

@@ -22,6 +22,7 @@ LAYER_OPS = {
     "add_rms_norm",
     "silu_and_mul",
     "penalize",
+    "look_up",
     "choose_tokens",
 }
 MOE_OPS = {"route", "group", "combine", "widen_nvfp4"}

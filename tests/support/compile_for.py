@@ -15,7 +15,7 @@ from servetune.kernels.attention import paged as attention
 from servetune.kernels.attention import sparse
 from servetune.kernels.formats import fp8_input, matrix, mxfp8, nvfp4
 from servetune.kernels.formats.fp8 import Scaling
-from servetune.kernels.fused import activation, norm, penalties, rope, routing, sampling
+from servetune.kernels.fused import activation, ngram, norm, penalties, rope, routing, sampling
 from servetune.kernels.gemm import dense as gemm
 from servetune.kernels.gemm import grouped
 from servetune.kernels.gemm.fp8 import plain, ring
@@ -56,7 +56,7 @@ def compile_instead_of_launching():
     triton.JITFunction.run = compile_only
     hopper_gemm.describe_gpu = ring.describe_gpu = lambda _: GPU
     plain._element_type = lambda _: torch.float8_e4m3fn if GPU.capability >= 89 else torch.uint8
-    fused = activation, norm, penalties, rope, routing, sampling
+    fused = activation, ngram, norm, penalties, rope, routing, sampling
     for module in (*fused, attention, gemm, grouped, fp8_input, plain, mxfp8, nvfp4, sparse):
         module.chaining = lambda _: {"CHAINED": GPU.capability >= 90}
 
@@ -119,6 +119,7 @@ def launch_sampling():
     choice, penalty = torch.zeros(2, 8).chunk(2, dim=1)
     scores = penalties.penalize_triton(bf16(2, 151936), penalty, penalties.History(index, *index[:, :2]))
     sampling.choose_tokens_triton(scores, choice, torch.zeros(2))
+    ngram.look_up_triton(penalties.History(index, *index[:, :2]), 2, 8, 5)
 
 
 def launch_moe_ops():

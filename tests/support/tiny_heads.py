@@ -82,6 +82,23 @@ def plain_drafts(config, tensors, features, embedding, tokens, length):
     return following[-length:]
 
 
+def leading_hits(drafts, tokens):
+    return next((i for i, draft in enumerate(drafts) if draft != tokens[i]), len(drafts))
+
+
+@torch.no_grad()
+def plain_rounds(config, tensors, reference_model, prompt, continuation, rounds):
+    """What is accepted from the position of each of `rounds`, with as many drafts as it had."""
+    tokens = prompt + continuation
+    states = reference_model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    embedding = reference_model.get_input_embeddings().weight
+    for one in rounds:
+        known = len(prompt) + one.position
+        features = [states[layer][0, : known - 1] for layer in config["eagle_aux_hidden_state_layer_ids"]]
+        drafts = plain_drafts(config, tensors, features, embedding, tokens[:known], one.drafted)
+        yield leading_hits(drafts, tokens[known:])
+
+
 @torch.no_grad()
 def plain_accepted(config, tensors, reference_model, prompt, continuation, count, length):
     """What each round accepts on the way to `count` tokens. `continuation` runs `length` past that."""
@@ -92,7 +109,7 @@ def plain_accepted(config, tensors, reference_model, prompt, continuation, count
     while known < len(prompt) + count:
         features = [states[layer][0, : known - 1] for layer in layers]
         drafts = plain_drafts(config, tensors, features, embedding, tokens[:known], length)
-        accepted.append(next((i for i, draft in enumerate(drafts) if draft != tokens[known + i]), length))
+        accepted.append(leading_hits(drafts, tokens[known:]))
         known += 1 + accepted[-1]
     return accepted
 
@@ -107,3 +124,15 @@ def branching_prompts(engine, count):
         kept = stem.prompt + stem.output[: rng.randint(0, 14)]
         prompts.append([*kept, rng.randrange(256)] if rng.random() < 0.3 else kept)
     return prompts
+
+
+def plain_lookup(tokens, length, shortest=2, longest=8):
+    """N-gram drafts, as a loop over lists."""
+    for size in range(longest, shortest - 1, -1):
+        for end in range(len(tokens) - 1, size - 1, -1):
+            if tokens[end - size : end] == tokens[-size:]:
+                grown = list(tokens)
+                for offset in range(length):
+                    grown.append(grown[end + offset])
+                return grown[len(tokens) :]
+    return []

@@ -74,12 +74,13 @@ ARCHITECTURES = {model_type: {"model_type": model_type} for model_type in FAMILI
         "num_key_value_heads": 6,
     },
 }
+REPETITIVE = "repetitive"  # a llama with six likely tokens, whose n-grams recur
 MXFP8_FORMATS = ("minimax", "modelopt", "modelopt_side_file", "compressed_tensors")
 
 
 def save_tiny_checkpoint(name, folder, **sizes):
     torch.manual_seed(0)
-    values = _SIZES | ARCHITECTURES[name] | sizes
+    values = _SIZES | ARCHITECTURES["llama" if name == REPETITIVE else name] | sizes
     if name == "minimax_m3_vl":
         values = {
             "model_type": name,
@@ -91,6 +92,9 @@ def save_tiny_checkpoint(name, folder, **sizes):
     with torch.no_grad():  # stock initialisation leaves norms at one and biases at zero, which hides faults
         for tensor_name, tensor in model.state_dict().items():
             tensor.normal_(float("norm" in tensor_name and "minimax" not in name), 0.2)
+        if name == REPETITIVE:
+            model.lm_head.weight[3:6] = -model.lm_head.weight[:3]
+            model.lm_head.weight[6:] = 0
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "1GB")
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -4,7 +4,7 @@ Rounds within a conversation are not independent, so every interval treats the c
 Where a server counts whole blocks of conversations, the block is the unit.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -58,28 +58,47 @@ def paired_units(ours: Sequence[Counted], theirs: Sequence[Counted]) -> dict[int
     return {unit: np.array(counts, float) for unit, counts in units.items() if unit not in left_out}
 
 
+def _drafted(request: Counted, draft_length: int, keep: Callable[[Round], bool] | None = None) -> int:
+    if request.tally and not keep:
+        return request.tally.drafted
+    return sum(r.drafted or draft_length for r in filter(keep, request.rounds))
+
+
+def mean_drafts(runs: Sequence[Measurement]) -> float:
+    """In a round. The runs must have one."""
+    drafted = sum(_drafted(request, run.draft_length) for run in runs for request in run.requests)
+    return drafted / sum(_tokens_and_rounds(request)[1] for run in runs for request in run.requests)
+
+
 def pooled(
     requests: Iterable[RequestRecord], draft_length: int, keep: Callable[[Round], bool] | None = None
 ) -> Acceptance | None:
     """None if no round is kept. A server's counts cannot be filtered, so with `keep` they give None."""
-    counts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    counts: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for request in requests:
-        counts[request.conversation].append(_tokens_and_rounds(request, keep))
-    tokens, rounds = (np.array([sum(pair[i] for pair in unit) for unit in counts.values()]) for i in (0, 1))
-    if not rounds.any():
+        found = *_tokens_and_rounds(request, keep), _drafted(request, draft_length, keep)
+        counts[request.conversation].append(found)
+    units = np.array([list(map(sum, zip(*unit, strict=True))) for unit in counts.values()]).reshape(-1, 3)
+    tokens, rounds, drafted = units[units[:, 1] > 0].T
+    if not len(rounds):
         return None
-    tokens, rounds = tokens[rounds > 0], rounds[rounds > 0]
-    length = float(tokens.sum() / rounds.sum())
-    lengths = rates = None
-    if len(rounds) > 1:
-        margin = float(
-            scipy.stats.t.ppf(0.975, len(rounds) - 1)
-            * length
-            * scipy.stats.sem(ratio_influence(tokens, rounds))
-        )
-        lengths = max(length - margin, 1.0), min(length + margin, 1.0 + draft_length)
-        rates = (lengths[0] - 1) / draft_length, (lengths[1] - 1) / draft_length
-    return Acceptance(int(rounds.sum()), length, (length - 1) / draft_length, lengths, rates)
+    accepted, length = tokens - rounds, float(tokens.sum() / rounds.sum())
+    rate = float(accepted.sum() / max(drafted.sum(), 1))
+    if len(rounds) == 1:
+        return Acceptance(int(rounds.sum()), length, rate, None, None)
+    lengths = _interval(tokens, rounds, 1.0, 1.0 + draft_length)
+    rates = _interval(accepted, drafted, 0.0, 1.0) if rate else (0.0, 0.0)
+    return Acceptance(int(rounds.sum()), length, rate, lengths, rates)
+
+
+def _interval(
+    numerators: np.ndarray, denominators: np.ndarray, least: float, most: float
+) -> tuple[float, float]:
+    """The 95% one of their sums' ratio."""
+    ratio = float(numerators.sum() / denominators.sum())
+    error = ratio * scipy.stats.sem(ratio_influence(numerators, denominators))
+    margin = float(scipy.stats.t.ppf(0.975, len(numerators) - 1) * error)
+    return max(ratio - margin, least), min(ratio + margin, most)
 
 
 def size_name(graph_size: int) -> str:
@@ -99,7 +118,7 @@ def breakdown(measurement: Measurement, concurrency: int) -> AcceptanceBreakdown
     by_time = [] if in_blocks else sorted(requests, key=lambda request: request.sent_s)
     return AcceptanceBreakdown(
         overall=pooled(requests, length),
-        by_position=_by_position(measurement),
+        by_position=by_position(measurement),
         by_graph_size={size_name(size): at_size(size) for size in sizes},
         first_round=pooled(by_time[:concurrency], length),
         steady_state=pooled(by_time[concurrency:], length),
@@ -108,15 +127,16 @@ def breakdown(measurement: Measurement, concurrency: int) -> AcceptanceBreakdown
     )
 
 
-def _by_position(measurement: Measurement) -> list[float]:
-    """The share of rounds that accept each draft. Empty if a server does not say."""
-    requests, positions = measurement.requests, range(measurement.draft_length)
+def by_position(measurement: Measurement) -> list[float]:
+    """Of the rounds that have each draft, the share that accept it. Empty if a server does not say."""
+    requests, length = measurement.requests, measurement.draft_length
     tallies = [request.tally for request in requests if request.tally]
-    accepted = [r.accepted for request in requests for r in request.rounds]
-    rounds = len(accepted) + sum(tally.rounds for tally in tallies)
-    if not rounds or any(tally.accepted and not tally.by_position for tally in tallies):
+    if any(tally.accepted and not tally.by_position for tally in tallies):
         return []
-    return [
-        (sum(count > i for count in accepted) + sum(sum(t.by_position[i : i + 1]) for t in tallies)) / rounds
-        for i in positions
-    ]
+    rounds, shares = Counter((r.accepted, r.drafted or length) for each in requests for r in each.rounds), []
+    for i in range(length):
+        had = sum(n for (_, drafted), n in rounds.items() if drafted > i) + sum(t.rounds for t in tallies)
+        kept = sum(n for (accepted, _), n in rounds.items() if accepted > i)
+        if had:
+            shares.append((kept + sum(sum(t.by_position[i : i + 1]) for t in tallies)) / had)
+    return shares

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from servetune.tuner.analysis.acceptance import paired_units, ratio_influence
+from servetune.tuner.analysis.acceptance import mean_drafts, paired_units, ratio_influence
 from servetune.tuner.analysis.gain import gain_with_interval, paired_gain
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.config.schema import Config
@@ -40,7 +40,7 @@ def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measuremen
     sides = np.array(list(units.values())).reshape(-1, 2, 2).transpose(1, 2, 0)
     if len(units) < 2 or not all(rounds.any() for _, rounds in sides):
         return {}
-    lengths = [side[0].draft_length for side in (first, other)]
+    lengths = [mean_drafts(side) for side in (first, other)]
     ratios = {
         "acceptance_length": list(map(tuple, sides)),
         "acceptance_rate": [

@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 import scipy  # its `stats` takes seconds, and so loads only when it is used
 
+from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
 from servetune.tuner.analysis.reference import Counts, Reference, counts_of
 from servetune.tuner.config.sections.limits import GatesConfig
-from servetune.tuner.trials.findings import Gate, Metrics
+from servetune.tuner.trials.findings import RESUMED, Gate, Metrics
 from servetune.tuner.trials.measurement import Measurement
 
 _MIN_CONVERSATIONS = 3
@@ -43,13 +45,15 @@ def is_fixed(gate: Gate) -> bool:
     return gate.name in GatesConfig.model_fields
 
 
-def gates_against(reference: Reference, config: GatesConfig, run: Measurement) -> list[Gate]:
+def gates_against(
+    reference: Reference, config: GatesConfig, run: Measurement, scheduled: bool = False
+) -> list[Gate]:
     """A server that drafts less than it did, or not at all, has regressed. It is no fault of the input."""
     counts = counts_of(run)
     drafted, should_draft = (any(map(_has_rounds, side)) for side in (counts, reference.requests))
-    length = run.draft_length if drafted or not should_draft else 0
+    length = run.draft_length if drafted or scheduled or not should_draft else 0
     if length == reference.draft_length:
-        return paired_gates(config, counts, reference.requests)
+        return paired_gates(config, counts, reference.requests, scheduled=scheduled)
     return [Gate("draft_length", False, length, reference.draft_length, reference.draft_length)]
 
 
@@ -57,43 +61,82 @@ def _has_rounds(request: Counts) -> bool:
     return bool(request.rounds or (request.tally and request.tally.rounds))
 
 
-def paired_gates(config: GatesConfig, run: Sequence[Counts], reference: Sequence[Counts]) -> list[Gate]:
-    """They share `alpha`: half for overall acceptance, a quarter for all sizes, a quarter for accuracy."""
-    pairs = list(zip(run, reference, strict=True))
-    overall = paired_units(run, reference)
-    by_size = {size: tally for size, tally in sorted(_tallies_by_size(pairs).items()) if _is_enough(tally)}
-    gates = [_length_test(overall, config.tolerance, config.alpha / 2, None)] if _is_enough(overall) else []
-    gates += [
-        _length_test(t, config.tolerance, config.alpha / 4 / len(by_size), s) for s, t in by_size.items()
+def paired_gates(
+    config: GatesConfig, run: Sequence[Counts], *references: Sequence[Counts], scheduled: bool = False
+) -> list[Gate]:
+    """They share `alpha`: half for overall acceptance, a quarter for all sizes, a quarter for accuracy.
+
+    Under a schedule, each round is held against rounds of its own length, in whichever reference has them.
+    The rounds that follow a pause then get a test of their own, with half of the first share.
+    """
+    priced = list(_priced_rounds(run, references, scheduled))
+    wholes = {"acceptance_length": _tally(priced) if scheduled else paired_units(run, references[0])}
+    if scheduled:
+        wholes[RESUMED] = _tally(one for one in priced if one.follows_a_pause)
+    sizes = sorted({one.round.graph_size for one in priced})
+    tallies = {size: _tally(one for one in priced if one.round.graph_size == size) for size in sizes}
+    by_size = {size: tally for size, tally in tallies.items() if _is_enough(tally)}
+    gates = [
+        _length_test(name, tally, config.tolerance, config.alpha / 2 / len(wholes))
+        for name, tally in wholes.items()
+        if _is_enough(tally)
     ]
+    gates += [
+        _length_test(
+            f"acceptance_length/{size_name(s)}", t, config.tolerance, config.alpha / 4 / len(by_size), s
+        )
+        for s, t in by_size.items()
+    ]
+    pairs = list(zip(run, references[0], strict=True))
     if all(ours.correct is not None and theirs.correct is not None for ours, theirs in pairs):
         gates.append(_accuracy_test(pairs, config.alpha / 4))
     return gates
 
 
-def _tallies_by_size(pairs: Sequence[tuple[Counts, Counts]]) -> dict[int, _PairedCounts]:
-    """Sets each round against the rounds that the reference spent on the very same tokens.
+class _Priced(NamedTuple):
+    conversation: int
+    round: Round
+    their_rounds: float  # that a reference spent on its tokens
+    follows_a_pause: bool  # its request has had a step without drafts
+
+
+def _priced_rounds(
+    run: Sequence[Counts], references: Sequence[Sequence[Counts]], by_length: bool
+) -> Iterator[_Priced]:
+    """Sets each round against the rounds that a reference spent on the very same tokens.
 
     Small graphs serve the tail of a run, where answers are long and easy to draft. Comparing whole
     requests would take that for an effect of the size, so only text that both runs share counts.
     """
-    tallies: dict[int, dict[int, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
-    for ours, theirs in pairs:
-        if ours.prompt != theirs.prompt:
-            continue
-        differing = (i for i, (a, b) in enumerate(zip(ours.output, theirs.output, strict=False)) if a != b)
-        shared = next(differing, min(len(ours.output), len(theirs.output)))
-        cost = {r.position + i: 1 / (1 + r.accepted) for r in theirs.rounds for i in range(1 + r.accepted)}
-        for position, accepted, size in ours.rounds:
-            tokens = range(position, position + 1 + accepted)
-            if tokens[-1] < shared and all(token in cost for token in tokens):
-                tallies[size][ours.conversation] += [
-                    len(tokens),
-                    1,
-                    len(tokens),
-                    sum(map(cost.__getitem__, tokens)),
-                ]
-    return dict(tallies)
+    for ours, *others in zip(run, *references, strict=True):
+        cost = {
+            (token, one.drafted * by_length): 1 / (1 + one.accepted)
+            for theirs in others
+            for shared in [_shared_tokens(ours, theirs)]
+            for one in theirs.rounds
+            for token in range(one.position, min(one.position + 1 + one.accepted, shared))
+        }
+        position, has_paused = 1, False
+        for one in ours.rounds:
+            has_paused, position = has_paused or one.position > position, one.position + 1 + one.accepted
+            keys = [(token, one.drafted * by_length) for token in range(one.position, position)]
+            if all(key in cost for key in keys):
+                yield _Priced(ours.conversation, one, sum(map(cost.__getitem__, keys)), has_paused)
+
+
+def _shared_tokens(ours: Counts, theirs: Counts) -> int:
+    if ours.prompt != theirs.prompt:
+        return 0
+    differing = (i for i, (a, b) in enumerate(zip(ours.output, theirs.output, strict=False)) if a != b)
+    return next(differing, min(len(ours.output), len(theirs.output)))
+
+
+def _tally(rounds: Iterable[_Priced]) -> _PairedCounts:
+    tally: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    for one in rounds:
+        tokens = 1 + one.round.accepted
+        tally[one.conversation] += [tokens, 1, tokens, one.their_rounds]
+    return dict(tally)
 
 
 def _is_enough(tally: _PairedCounts) -> bool:
@@ -101,7 +144,9 @@ def _is_enough(tally: _PairedCounts) -> bool:
     return len(counts) >= _MIN_CONVERSATIONS and bool(counts.sum(0).min() >= _MIN_ROUNDS)
 
 
-def _length_test(tally: _PairedCounts, tolerance: float, alpha: float, graph_size: int | None) -> Gate:
+def _length_test(
+    name: str, tally: _PairedCounts, tolerance: float, alpha: float, graph_size: int | None = None
+) -> Gate:
     """A one-sided paired t test that the log ratio of the pooled lengths is below the tolerated drop."""
     tokens, rounds, their_tokens, their_rounds = np.array(list(tally.values())).T
     value, reference = float(tokens.sum() / rounds.sum()), float(their_tokens.sum() / their_rounds.sum())
@@ -110,7 +155,6 @@ def _length_test(tally: _PairedCounts, tolerance: float, alpha: float, graph_siz
     limit = reference * (1 - tolerance) * shrink
     passed = value >= limit * (1 - 1e-12)  # equal counts must pass at zero tolerance, whatever the rounding
     conclusive = not passed or value * shrink > reference * (1 - _COLLAPSE)
-    name = "acceptance_length" if graph_size is None else f"acceptance_length/{size_name(graph_size)}"
     return Gate(name, passed, value, limit, reference, graph_size, conclusive)
 
 

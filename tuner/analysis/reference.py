@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import RunWarning
+from servetune.runtime.scheduling.draft_schedule import merged
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.base.fields import Frozen
 from servetune.tuner.base.files import read_text
@@ -49,8 +50,10 @@ def conditions_of(config: Config, prompts_digest: str, draft_length: int | None)
     """
     workload = config.workload
     sampled = {"workload.top_p": workload.top_p, "seed": config.seed} if workload.temperature else {}
+    draft = config.draft
+    schedule = [list(step) for step in merged(draft.steps)] if draft.follows_the_load else None
     return {
-        **({} if draft_length is None else {"draft.length": draft_length}),
+        **({} if draft_length is None else {"draft.schedule": schedule, "draft.length": draft_length}),
         "workload.temperature": workload.temperature,
         **sampled,
         "workload.ignore_eos": workload.ignore_eos,
@@ -61,7 +64,7 @@ def conditions_of(config: Config, prompts_digest: str, draft_length: int | None)
 
 
 class Reference(Frozen):
-    format: Literal[1]
+    format: Literal[1, 2]
     conditions: dict[str, Any]
     made_with: dict[str, str]  # none of it must match
     fault: str
@@ -71,7 +74,7 @@ class Reference(Frozen):
     @classmethod
     def of(cls, config: Config, prompts_digest: str, measurement: Measurement, passed: bool) -> "Reference":
         return cls(
-            format=1,
+            format=2,
             conditions=conditions_of(config, prompts_digest, measurement.draft_length),
             made_with={
                 "model": config.model.path,
@@ -97,7 +100,7 @@ class Reference(Frozen):
         try:
             reference = cls.model_validate_json(read_text(file, "gates.reference"))
         except ValidationError as error:
-            cause = f"is not a reference of format 1 ({first_problem(error)})"
+            cause = f"is not a reference of format 1 or 2 ({first_problem(error)})"
         else:
             if reference.fault == "none" and reference.passed:
                 return reference

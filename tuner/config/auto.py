@@ -70,8 +70,8 @@ def settle(given: Mapping[str, Any], offered: Offered, device: str, stored_as: s
     if type(tree.get("search.study")) is int:  # YAML reads `study: 7` as a number
         tree.set("search.study", str(tree.get("search.study")))
     config = validate(tree.values, automatic)
-    if config.draft.length == 0:  # so that a sweep over lengths can hold its own baseline
-        tree.values["draft"] |= {"name": "none", "path": None, "revision": None}
+    if config.draft.name != "none" and not config.draft.tokens:  # a sweep over lengths holds its baseline
+        tree.values["draft"] |= {"name": "none", "path": None, "revision": None, "schedule": None}
         config = validate(tree.values)
     check_combinations(config, capabilities)
 

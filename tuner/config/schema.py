@@ -71,7 +71,7 @@ class Config(Frozen):
     out: AbsolutePath = Field(description="the path of a folder, or null")
     device: Literal["cpu", "cuda"]
     seed: int = whole(0, 2**32 - 1)
-    fault: Literal["none", "drop_draft_kv", "small_graph_draft_kv", "stale_draft_page"]
+    fault: Literal["none", "drop_draft_kv", "small_graph_draft_kv", "stale_draft_page", "paused_draft_kv"]
     model: ModelConfig
     draft: DraftConfig
     arm: ArmConfig

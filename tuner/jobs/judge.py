@@ -16,6 +16,7 @@ from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference
 from servetune.tuner.backends.base import Backend
 from servetune.tuner.base.files import check_writable, write
 from servetune.tuner.config.schema import Config
+from servetune.tuner.config.sections.serving import DraftConfig
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job, no_gates
 from servetune.tuner.jobs.start import JobPlan, open_job
@@ -72,9 +73,16 @@ class Judge:
         """In place of controls, which would each take a start of a server."""
         self._baseline = _speculation(baseline.config), counts_of(run)
 
-    def control(self, trial: Trial, backend: Backend | None = None) -> tuple[Counts, ...]:
-        """The same head and draft length on the plainest path: one process, no graphs, no reused KV."""
-        base, draft = trial.loaded_config, trial.config.draft
+    def against_controls(self, trial: Trial, run: Measurement, backend: Backend | None = None) -> list[Gate]:
+        """There is one for each of the trial's draft lengths."""
+        draft = trial.config.draft
+        fixed = [draft.model_copy(update={"length": n, "schedule": None}) for n in sorted(draft.lengths) if n]
+        controls = [self._control(trial, each, backend) for each in (fixed if draft.schedule else [draft])]
+        return paired_gates(trial.config.gates, counts_of(run), *controls, scheduled=draft.follows_the_load)
+
+    def _control(self, trial: Trial, draft: DraftConfig, backend: Backend | None) -> tuple[Counts, ...]:
+        """This draft on the plainest path: one process, no graphs, no reused KV."""
+        base = trial.loaded_config
         plainest = base.model_copy(update={"draft": draft}).changed(
             {
                 "arm.name": "aggregated",
@@ -111,14 +119,15 @@ class Judge:
     ) -> Judged:
         """With `control`, a job that has no reference measures one of its own."""
         gates = fixed_gates(trial.config.gates, derive(measurement))
+        scheduled = _is_scheduled(trial.config)
         if self.reference:
-            gates += gates_against(self.reference, trial.config.gates, measurement)
+            gates += gates_against(self.reference, trial.config.gates, measurement, scheduled)
         elif self._baseline and measurement.draft_length:
             speculation, counts = self._baseline
             if speculation == _speculation(trial.config):
-                gates += paired_gates(trial.config.gates, counts_of(measurement), counts)
+                gates += paired_gates(trial.config.gates, counts_of(measurement), counts, scheduled=scheduled)
         elif control and measurement.draft_length:
-            gates += paired_gates(trial.config.gates, counts_of(measurement), self.control(trial, backend))
+            gates += self.against_controls(trial, measurement, backend)
         return Judged(trial, measurement, gates)
 
     def write_up(
@@ -130,10 +139,12 @@ class Judge:
             any(gate.name == "acceptance_length" for gate in judged.gates) or not measurement.draft_length
         )
         if self.reference and not is_tested and not judged.failed:
-            job.warn(
-                "few_rounds",
-                "The run has too few requests or rounds to test its acceptance against the reference.",
+            cause = (
+                "A server does not tell each round's length under a schedule, which is needed"
+                if measurement.is_of_a_server and _is_scheduled(config)
+                else "The run has too few requests or rounds"
             )
+            job.warn("few_rounds", f"{cause} to test its acceptance against the reference.")
         provisional = not (self.reference and is_tested)
         reference = Reference.of(config, job.loaded.prompts_digest, measurement, not judged.failed)
         written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
@@ -156,6 +167,10 @@ class Judge:
             else None,
         )
         return fields, written
+
+
+def _is_scheduled(config: Config) -> bool:
+    return config.draft.follows_the_load or config.backend.schedules_drafts
 
 
 def _speculation(config: Config) -> object:

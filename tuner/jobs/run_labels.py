@@ -23,7 +23,7 @@ def _label_parts(config: Config) -> list[str]:
         config.model.quantization != "none" and config.model.quantization,
         ranks.tp > 1 and f"tp{ranks.tp} ep{ranks.ep}{' dp' if ranks.attention_dp else ''}",
         config.model.layers and f"{config.model.layers} layers",
-        draft.tokens and f"{Path(draft.path or draft.name).name} x{draft.length}",
+        draft.tokens and f"{Path(draft.path or draft.name).name} x{draft.shown_length}",
         config.arm.name != "aggregated" and config.arm.name,
         workload.path.name if workload.path else workload.name,
     )

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from servetune.tuner.analysis.gates import paired_gates
 from servetune.tuner.analysis.metrics import derive
-from servetune.tuner.analysis.reference import counts_of
 from servetune.tuner.base.console import progress_bar, say
 from servetune.tuner.base.text import as_typed, quoted
 from servetune.tuner.config.capabilities import Capabilities
@@ -131,7 +129,7 @@ class Diagnosis:
         return self._latest
 
     def _acceptance_gates(self, trial: Trial, run: Measurement) -> list[Gate]:
-        gates = paired_gates(trial.config.gates, counts_of(run), self._judge.control(trial))
+        gates = self._judge.against_controls(trial, run)
         return [gate for gate in gates if gate.name.startswith("acceptance")]
 
 
@@ -141,9 +139,18 @@ def _settings(config: Config) -> Iterator[Variant]:
         yield Variant("padded or exact", "graphs.padding", {"graphs.padding": not config.graphs.padding})
     if config.engine.prefill_graphs:
         yield Variant("prefill graphs", "engine.prefill_graphs", {"engine.prefill_graphs": []})
-    yield Variant(
-        "draft KV path", "draft.kv", {"draft.kv": "unified" if config.draft.kv == "separate" else "separate"}
-    )
+    draft = config.draft
+    if draft.has_a_head:
+        yield Variant(
+            "draft KV path", "draft.kv", {"draft.kv": "unified" if draft.kv == "separate" else "separate"}
+        )
+    if draft.follows_the_load and 0 in draft.lengths:
+        unpaused = [[batch, length or 1] for batch, length in draft.steps]
+        yield Variant("pauses in drafting", "draft.schedule", {"draft.schedule": unpaused})
+    elif draft.follows_the_load:
+        yield Variant(
+            "draft schedule", "draft.schedule", {"draft.schedule": None, "draft.length": draft.tokens}
+        )
     if config.kv.prefix_cache:
         yield Variant("prefix cache", "kv.prefix_cache", {"kv.prefix_cache": False})
     is_warm = config.workload.warm_up >= config.workload.concurrency

@@ -1,4 +1,4 @@
-"""GSM8K and MT-Bench."""
+"""The workloads that ship with servetune."""
 
 import json
 from importlib.resources import files
@@ -31,3 +31,13 @@ def mt_bench_prompts() -> list[Prompt]:
         Prompt(row["turns"][0], source, n, later=(Prompt(row["turns"][1], source, n),))
         for n, row in _rows("mt_bench/question")
     ]
+
+
+def edit_prompts() -> list[Prompt]:
+    return [
+        Prompt(f"{row['instruction']}\n\n```python\n{row['code']}```", "Code edit", n)
+        for n, row in _rows("edits/functions")
+    ]
+
+
+BUNDLED = {"gsm8k": gsm8k_prompts, "mt_bench": mt_bench_prompts, "edits": edit_prompts}

@@ -16,7 +16,7 @@ Turns = Literal["last", "all"]
 
 
 class WorkloadConfig(Frozen):
-    name: Literal["gsm8k", "mt_bench", "synthetic", "file"]
+    name: Literal["gsm8k", "mt_bench", "edits", "synthetic", "file"]
     path: AbsolutePath | None = Field(description="the path of a JSON Lines, JSON, CSV or Parquet file")
     replay: Flag
     requests: int = whole(1, MAX_REQUESTS)

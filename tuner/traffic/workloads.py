@@ -10,7 +10,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice
 from servetune.tuner.base.identity import digest
 from servetune.tuner.traffic.builder import ConversationBuilder
-from servetune.tuner.traffic.bundled import gsm8k_prompts, mt_bench_prompts
+from servetune.tuner.traffic.bundled import BUNDLED
 from servetune.tuner.traffic.conversation import Conversation, Turn
 from servetune.tuner.traffic.encoding import TextModel
 from servetune.tuner.traffic.files import TrafficFile, read_traffic
@@ -50,8 +50,7 @@ def _file(workload: WorkloadConfig) -> TrafficFile:
 
 def chosen_prompts(workload: WorkloadConfig) -> list[Prompt]:
     """The first request of each conversation."""
-    bundled = mt_bench_prompts if workload.name == "mt_bench" else gsm8k_prompts
-    prompts = _file(workload).openings(workload.turns) if workload.path else bundled()
+    prompts = _file(workload).openings(workload.turns) if workload.path else BUNDLED[workload.name]()
     if workload.requests > len(prompts):
         raise BadInput(
             f"workload.requests: {workload.requests} is more than the {len(prompts)} prompts of "

@@ -5,6 +5,7 @@ from typing import Any
 
 Number = int | float  # a count stays whole, in JSON too
 Metrics = dict[str, Number | None]
+RESUMED = "acceptance_length/resumed"  # the gate on rounds that follow a step without drafts
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
 from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
 from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.scheduling.draft_schedule import DecodeShape
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import ModelConfig
 from servetune.tuner.processes.calls import call_of
@@ -182,9 +183,9 @@ def _demand_of(conversations: Sequence[Conversation]) -> Demand:
     )
 
 
-def _size_costs(step_ms: dict[int, float], replays: Replays) -> dict[int, SizeCost]:
+def _size_costs(step_ms: dict[int, float], replays: Replays[DecodeShape]) -> dict[int, SizeCost]:
     """What the pool wastes is charged to every list. Capture times differ by chance alone, so are pooled."""
-    each = replays.footprints
+    each = {shape.size: footprint for shape, footprint in replays.footprints.items()}
     results = sum(footprint.result_bytes for footprint in each.values())
     waste = max(replays.pool_bytes - results - each[max(each)].scratch_bytes, 0)
     seconds = statistics.mean(footprint.capture_s for footprint in each.values())

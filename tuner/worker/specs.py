@@ -40,8 +40,10 @@ def model_spec(config: Config) -> ModelSpec:
 
 
 def draft_spec(draft: DraftConfig) -> DraftSpec | None:
-    return (
-        None if draft.name == "none" else DraftSpec(draft.name, draft.path, draft.layer_ids, draft.revision)
+    if not draft.tokens:
+        return None
+    return DraftSpec(
+        draft.name, draft.path, draft.layer_ids, draft.revision, (draft.min_match, draft.max_match)
     )
 
 
@@ -71,6 +73,7 @@ def engine_spec(config: Config, context: int, tiles: Tiles = (), samples: bool =
         samples,
         config.draft.tokens,
         config.engine.prefill_graphs if config.arm.name == "aggregated" else (),
+        draft_schedule=config.draft.steps if config.draft.follows_the_load else (),
     )
     kv = KVSpec(
         config.kv.dtype,
@@ -97,6 +100,7 @@ def role_specs(config: Config, demand: Demand, tiles: Tiles = ()) -> RoleSpecs:
         max_batch=own.max_batch,
         prefill_chunk=own.prefill_chunk,
         graph_sizes=(),
+        draft_schedule=(),  # it cannot know the batch that a request will join
         prefill_graphs=config.engine.prefill_graphs,
     )
     kv = replace(caching.kv, page_size=own.page_size, pages=own.kv_pages, pages_key="context.kv_pages")
@@ -110,6 +114,8 @@ def role_specs(config: Config, demand: Demand, tiles: Tiles = ()) -> RoleSpecs:
 def engine_type(config: Config) -> type[Engine]:
     if config.fault == "stale_draft_page":
         return faults.ReusesStaleDraftPages
+    if config.fault == "paused_draft_kv":
+        return faults.LosesPausedDraftKV
     is_faulty = (config.fault, config.arm.name) == ("small_graph_draft_kv", "disaggregated")
     return faults.MisreadsInSmallGraphs if is_faulty else Engine
 

@@ -11,7 +11,7 @@ from servetune.runtime.engine.builder import EngineBuilder
 from servetune.runtime.engine.spec import EngineSettings, EngineSpec, KVSpec, ModelSpec
 from servetune.runtime.weights.shards import Placement
 from tiny_heads import PROMPTS
-from tiny_models import generate, serve
+from tiny_models import REPETITIVE, generate, serve
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
@@ -19,7 +19,8 @@ def test_a_drafter_changes_no_token_and_matches_its_outline(name, checkpoints, h
     monkeypatch.setattr("gc.freeze", lambda: None)
     assert (ROOT / f"conf/draft/{name}.yaml").is_file()
     draft = DraftSpec(name, str(heads / ("mha" if name == "mha" else "gqa")))
-    plain = EngineSpec(ModelSpec(str(checkpoints("llama"))), EngineSettings(context=64, graph_sizes=(2, 16)))
+    target = checkpoints(REPETITIVE if name == "ngram" else "llama")
+    plain = EngineSpec(ModelSpec(str(target)), EngineSettings(context=64, graph_sizes=(2, 16)))
     builder = EngineBuilder(plain.model)
     expected = generate(builder.build(plain)[0], PROMPTS, 24)
     for length, unified in ((1, False), (4, True)):

@@ -10,13 +10,14 @@ import torch
 
 from servetune.runtime.disaggregated.channel import GlooChannel
 from servetune.runtime.disaggregated.roles import GenerationRole, serve_context
+from servetune.runtime.drafts.ngram import NGram
 from servetune.runtime.engine.distributed import DistributedEngine, follow
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.parallel.ranks import Ranks
 from servetune.runtime.scheduling.request import GREEDY, Request, Sampling
-from tiny_heads import branching_prompts, load_head
-from tiny_models import make_engine, run_to_the_end
+from tiny_heads import branching_prompts, leading_hits, load_head, plain_lookup, plain_rounds, read_head
+from tiny_models import REPETITIVE, make_engine, reference_model, run_to_the_end, transformers_greedy
 
 pytestmark = pytest.mark.thorough
 
@@ -42,17 +43,17 @@ def mixed_requests(prompts):
 
 @pytest.fixture
 def serving(checkpoints, heads, tmp_path_factory):
-    folder = checkpoints("llama")
-    source = ModelSource(str(folder))
-
     @contextmanager
-    def role(layout, **settings):
+    def role(layout, draft, **settings):
+        folder = checkpoints(REPETITIVE if draft == "ngram" else "llama")
+        source = ModelSource(str(folder))
         store, (ours, theirs) = str(tmp_path_factory.mktemp("ranks") / "store"), Pipe()
 
         def engine(rank):
             ranks = Ranks.connect(layout, rank, store, CPU) if layout.tp > 1 else Ranks()
             model = source.load(source.placement(torch.float32, CPU, "none", ranks))
-            made = make_engine(model, drafter=load_head(heads / "gqa", folder, model), **settings)
+            drafter = NGram(1, 3) if draft == "ngram" else load_head(heads / draft, folder, model)
+            made = make_engine(model, drafter=drafter, **settings)
             made.overlap = True
             return made
 
@@ -66,16 +67,17 @@ def serving(checkpoints, heads, tmp_path_factory):
             followed.result()
 
     @contextmanager
-    def open_arm(arm, layout, **settings):
+    def open_arm(arm, layout, draft="gqa", schedule=(), **settings):
         tight = {"pages": 16, "graph_sizes": (2, 4), "max_batch": 4, "prefill_chunk": 16}
+        tight["draft_schedule"] = schedule
         if arm == "aggregated":
-            with role(layout, **tight | settings) as engine:
+            with role(layout, draft, **tight | settings) as engine:
                 yield engine
             return
         store, (ours, theirs) = str(tmp_path_factory.mktemp("roles") / "store"), Pipe()
         with (
-            role(Layout(), pages=24, page_size=2, prefill_chunk=16, **settings) as context,
-            role(layout, **tight) as generation,
+            role(Layout(), draft, pages=24, page_size=2, prefill_chunk=16, **settings) as context,
+            role(layout, draft, **tight) as generation,
             ThreadPoolExecutor(1) as other,
             ours,
         ):
@@ -128,3 +130,29 @@ def test_sampling_logprobs_the_cache_and_cancelling_work_everywhere(arm, layout,
                     assert_served_alike(request, reference)
             assert (engine.load.used_pages, engine.load.running, engine.load.waiting) == (0, 0, 0)
         assert arm == "aggregated" or len(engine._free_buffers) == 3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arm", ["aggregated", "disaggregated"])
+@pytest.mark.parametrize("draft", ["gqa", "ngram"])
+@pytest.mark.thorough("-aggregated", "tp", "dp")
+def test_a_schedule_and_ngrams_give_transformers_tokens_everywhere(
+    draft, arm, layout, serving, checkpoints, heads
+):
+    with serving("aggregated", Layout(), pages=200) as plain:
+        prompts = branching_prompts(plain, 12)
+    with serving(arm, LAYOUTS[layout], draft, ((1, 3), (2, 0), (4, 1)), prefix_cache=True) as engine:
+        served = run_to_the_end(engine, [Request(prompt, 6 + n) for n, prompt in enumerate(prompts)])
+    model = reference_model(checkpoints(REPETITIVE if draft == "ngram" else "llama"))
+    for request, tokens in zip(served, transformers_greedy(model, prompts, 22), strict=True):
+        assert request.output == tokens[: request.max_tokens]
+        if draft == "gqa":
+            expected = plain_rounds(*read_head(heads / draft), model, request.prompt, tokens, request.rounds)
+            assert [one.accepted for one in request.rounds] == list(expected)
+        for one in request.rounds if draft == "ngram" else ():
+            drafts = plain_lookup(request.prompt + tokens[: one.position], one.drafted, 1, 3)
+            assert len(drafts) == one.drafted
+            assert one.accepted == leading_hits(drafts, tokens[one.position :])
+    rounds = [one for request in served for one in request.rounds]
+    assert 0 < sum(one.accepted for one in rounds) < sum(len(r.output) - 1 - len(r.rounds) for r in served)
+    assert any(request.cached_tokens for request in served)

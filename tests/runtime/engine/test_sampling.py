@@ -15,9 +15,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from servetune.runtime.drafts.ngram import NGram
 from servetune.runtime.scheduling.request import GREEDY, Request, Sampling
 from tiny_heads import PROMPTS, load_head
 from tiny_models import (
+    REPETITIVE,
     generate,
     load,
     make_engine,
@@ -102,6 +104,27 @@ def test_each_setting_keeps_its_distribution_in_a_batch_with_all_the_others(draf
         ignored = replace(sampling, **{key: getattr(Sampling(0.3), key)})
         assert p_value(reference, own, ignored) < 1e-6, name
     assert not drafts or 0.05 < sum(r.rounds[0].accepted > 0 for r in requests) / len(requests) < 0.95
+
+
+@pytest.mark.parametrize("schedule", [(), ((40, 2), (90, 1), (128, 0))], ids=["fixed", "scheduled"])
+@pytest.mark.thorough("scheduled")
+def test_ngram_drafts_keep_the_distribution(schedule, checkpoints, device):
+    folder, prompt = checkpoints(REPETITIVE), [0, 1, 2, 3, 4, 5, 5, 3, 1, 4, 2, 0]
+    sampling = replace(WARM, top_k=3, temperature=0.9)
+    engine = make_engine(
+        load(folder, device),
+        **{"pages": 2000, "max_batch": 128, "prefill_chunk": 2048, "graph_sizes": (128,)},
+        **{"drafter": NGram(1, 3), "draft_length": 2, "draft_schedule": schedule},
+    )
+    requests = [Request(prompt, 3, seed=n, sampling=sampling) for n in range(1600)]
+    for first in range(0, len(requests), 200):
+        for start, end in ((0, 30), (30, 100), (100, 200)):
+            run_to_the_end(engine, requests[first + start : first + end])
+    assert p_value(reference_of(folder), requests, sampling) > 0.001
+    assert p_value(reference_of(folder), requests, replace(sampling, temperature=0.6)) < 1e-6
+    rounds = [one for request in requests for one in request.rounds]
+    assert 0.05 < sum(one.accepted > 0 for one in rounds) / len(rounds) < 0.95
+    assert {one.drafted for one in rounds} == ({1, 2} if schedule else {2})
 
 
 @WITH_AND_WITHOUT_A_DRAFT

@@ -72,7 +72,7 @@ def test_a_healthy_run_is_rarely_flagged(settings):
 def test_a_5_percent_drop_across_all_requests_is_flagged(settings):
     def refusing_more(counts, rng):
         rounds = []
-        for position, accepted, size in counts.rounds:
+        for position, accepted, size, _ in counts.rounds:
             if accepted and rng.random() < 0.059:  # one accepted draft is refused, which takes one more round
                 kept = rng.randrange(accepted)
                 rounds += [Round(position, kept, size), Round(position + kept + 1, accepted - kept - 1, size)]

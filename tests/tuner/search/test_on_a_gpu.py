@@ -37,7 +37,7 @@ def test_graph_memory_comes_out_of_the_kv_pool(configs, checkpoints, monkeypatch
     assert capacity == engine.kv.pools[0].pages * config.kv.page_size
     again, _ = engines.build(engine_spec(config, 1024))
     assert again.graphs.replays.pool_bytes == engine.graphs.replays.pool_bytes
-    footprints = engine.graphs.replays.footprints
+    footprints = {shape.size: each for shape, each in engine.graphs.replays.footprints.items()}
     assert (
         0 < footprints[1].scratch_bytes < footprints[1024].scratch_bytes <= engine.graphs.replays.pool_bytes
     )

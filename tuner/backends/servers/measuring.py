@@ -83,7 +83,10 @@ def _draft_length_shown(records: Sequence[RequestRecord], config: Config) -> int
     rounds = sum(tally.rounds for tally in tallies)
     if not rounds:
         return 0
-    return round(sum(tally.drafted for tally in tallies) / rounds) or config.draft.length
+    mean = round(sum(tally.drafted for tally in tallies) / rounds)
+    longest = max(len(tally.by_position) for tally in tallies)
+    # Under a schedule the mean follows the load. A server's counts by position reach its longest length.
+    return (longest if config.backend.schedules_drafts else 0) or mean or config.draft.length
 
 
 async def _counted(

@@ -33,6 +33,7 @@ _ServerUrl = Annotated[
         description="a URL such as http://HOST:8000, or null. A key goes in the variable SERVETUNE_API_KEY",
     ),
 ]
+_SCHEDULE_SETTINGS = ("num_speculative_tokens_per_batch_size", "draft_len_schedule", "speculative_adaptive")
 _Words = Annotated[
     Annotated[str, AfterValidator(_without_secrets)] | None,
     Field(description="words as a shell splits them, with every quote closed, or null"),
@@ -61,6 +62,12 @@ class BackendConfig(Frozen):
     def sets_speculation(self) -> bool:
         """Through the engine's own flags."""
         return "speculative" in " ".join([*self.args, self.flags or ""])
+
+    @property
+    def schedules_drafts(self) -> bool:
+        """Through the engine's own flags, so that the draft length follows the batch."""
+        given = f"{self.args} {self.flags}".replace("-", "_")
+        return any(name in given for name in _SCHEDULE_SETTINGS)
 
     @property
     def own_prefix_cache(self) -> tuple[str, bool] | None:

@@ -1,5 +1,6 @@
 """What is served, and how: the model, the drafter, the ranks and the engine."""
 
+from itertools import pairwise
 from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field
@@ -7,11 +8,13 @@ from pydantic import AfterValidator, Field
 from servetune.kernels.shapes.gemm import Activations, Quantization
 from servetune.runtime.drafts.table import DRAFTERS
 from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.scheduling.draft_schedule import DraftSchedule
 from servetune.tuner.base.fields import AbsolutePath, Flag, FolderOrHubId, Frozen, ascending, number, whole
 
 MAX_PREFILL_GRAPH = 1 << 14
 MAX_BATCH = 1024
 MAX_DRAFT_LENGTH = 64
+MAX_MATCH = 32
 
 BatchSizes = Annotated[
     tuple[Annotated[int, whole(1, MAX_BATCH)], ...],
@@ -26,6 +29,19 @@ _Revision = Annotated[
     Field(pattern=r"^[\w][\w./-]*$", description="a branch, tag or commit (in a file, with quotes), or null"),
 ]
 _DRAFTS = ("none", *DRAFTERS)
+
+
+def _by_rising_batch(schedule: DraftSchedule) -> DraftSchedule:
+    if any(earlier >= later for (earlier, _), (later, _) in pairwise(schedule)):
+        raise ValueError("its batches do not rise")
+    return schedule
+
+
+_Schedule = Annotated[
+    tuple[tuple[Annotated[int, whole(1, 1 << 16)], Annotated[int, whole(0, MAX_DRAFT_LENGTH)]], ...],
+    AfterValidator(_by_rising_batch),
+    Field(min_length=1),
+]
 
 
 class ModelConfig(Frozen):
@@ -44,6 +60,12 @@ class DraftConfig(Frozen):
     path: FolderOrHubId | None = Field(description="a hub id or a folder")
     revision: _Revision
     length: int = whole(0, MAX_DRAFT_LENGTH)
+    schedule: _Schedule | None = Field(
+        description=f"pairs of the largest batch and its draft length (0 to {MAX_DRAFT_LENGTH}), by rising "
+        "batch, such as [[4,5],[16,3],[64,0]], or null"
+    )
+    min_match: int = whole(1, MAX_MATCH)
+    max_match: int = whole(1, MAX_MATCH)
     kv: Literal["separate", "unified"]
     layer_ids: tuple[Annotated[int, whole(0, 1024)], ...] | None = Field(
         min_length=1, description="a list of target layers, such as [2,15,27], or null"
@@ -51,8 +73,36 @@ class DraftConfig(Frozen):
 
     @property
     def tokens(self) -> int:
-        """Drafts in each step."""
-        return 0 if self.name == "none" else self.length
+        """The most drafts in a step."""
+        return max(self.lengths)
+
+    @property
+    def lengths(self) -> set[int]:
+        return {length for _, length in self.steps}
+
+    @property
+    def steps(self) -> DraftSchedule:
+        """Its schedule, whether it has a fixed length or no draft at all."""
+        if self.name == "none":
+            return ((MAX_BATCH, 0),)
+        return self.schedule or ((MAX_BATCH, self.length),)
+
+    @property
+    def follows_the_load(self) -> bool:
+        return len(self.lengths) > 1
+
+    @property
+    def shown_length(self) -> str:
+        """As it is typed."""
+        return (
+            str([list(step) for step in self.schedule]).replace(" ", "")
+            if self.schedule
+            else str(self.length)
+        )
+
+    @property
+    def has_a_head(self) -> bool:
+        return self.name not in ("none", "ngram")
 
 
 class ArmConfig(Frozen):

@@ -1,0 +1,4 @@
+# Drafts from the request's own tokens. It needs no head, and suits any model.
+name: ngram
+path: null
+layer_ids: null
