@@ -105,6 +105,5 @@ def test_random_weights_need_only_a_config_and_follow_the_seed(folder):
 def test_presets_need_no_download_and_have_the_published_size(path, parameters, monkeypatch):
     monkeypatch.setattr(files, "hf_hub_download", None)
     model, size = outline(path, "none")
-    routers = 48 * 128 * 2048 if "A3B" in path else 0  # they are held in float32
-    assert size == 2 * (parameters + routers)
+    assert size == 2 * parameters
     assert {shape.weights for shape in model.gemms()} <= {"bf16"}
