@@ -25,6 +25,7 @@ from servetune.tuner.exports.engines import (
     export_for,
     file_name,
     launch_script,
+    write_json_files,
     write_settings,
 )
 from servetune.tuner.exports.heads import own_head, servable_head
@@ -55,7 +56,9 @@ def run(invocation: Invocation) -> None:
     source = exportable(request.source, request.config, own)
     config, changes = _deployed(source, own, invocation.typed_keys)
     config = config.changed(_serve_keys(own, invocation.typed_keys, exporter))
-    run_folder.check_unused(out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml"))
+    run_folder.check_unused(
+        out, also=("launch.sh", "provenance.json", f"{exporter.name}*.yaml", "sglang*.json")
+    )
 
     is_in_vllm = config.backend.uses_our_gemm and exporter.name == config.backend.name
     tiles = source.tile_table if is_in_vllm or exporter.is_ours else None
@@ -84,6 +87,7 @@ def run(invocation: Invocation) -> None:
         for program in export.programs
         if program.settings
     ]
+    files += {file: None for program in export.programs for file in write_json_files(out, program)}
     if table:
         files.append(write(out / _TILES_FILE, table))
     script = write(out / "launch.sh", launch_script(exporter, export, remarks))
@@ -152,8 +156,8 @@ def _deployed(source: Source, own: Config, typed_keys: Sequence[str]) -> tuple[C
         )
         if follows and f"parallel.{name}" in changes and f"context.{name}" not in typed:
             changes[f"context.{name}"] = changes[f"parallel.{name}"]
-    if "draft.path" in changes and source.config.draft.name == "none":
-        raise BadInput("draft.path: the run had no draft. Measure one with this head first.")
+    if "draft.path" in changes and not source.config.draft.has_a_head:
+        raise BadInput("draft.path: the run had no head. Measure one with this head first.")
     # A commit belongs to the repository that was measured.
     unpinned = {f"{name}.revision": None for name in ("model", "draft") if f"{name}.path" in changes}
     config = source.config.changed(

@@ -1,11 +1,12 @@
 """What an exporter takes and gives."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from packaging.version import Version
 
+from servetune.runtime.scheduling.draft_schedule import length_at, merged
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import ParallelConfig
 from servetune.tuner.exports.heads import Head
@@ -59,6 +60,32 @@ class Deployment:
             Role("context", self.port + 1, *prefilling, engine.prefill_graphs),
             Role("generation", self.port + 2, *decoding, ()),
         ]
+
+    @property
+    def looks_up_ngrams(self) -> bool:
+        return self.config.draft.name == "ngram" and self.config.draft.tokens > 0
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.head) or self.looks_up_ngrams
+
+    @property
+    def draft_ranges(self) -> list[tuple[int, int, int]]:
+        """The first batch, the last and their draft length, up to the batch limit. Empty for one length."""
+        draft = self.config.draft
+        if not draft.follows_the_load:
+            return []
+        *steps, (last, length) = merged(draft.steps)
+        steps.append((max(last, self.config.engine.max_batch), length))
+        starts = [1, *(end + 1 for end, _ in steps)]
+        return [(start, *step) for start, step in zip(starts, steps, strict=False)]
+
+    def with_one_draft_length(self) -> "Deployment":
+        """That of the largest batch that the workload can reach."""
+        config = self.config
+        length = length_at(config.draft.steps, min(config.workload.concurrency, config.engine.max_batch))
+        fixed = config.changed({"draft.length": length, "draft.schedule": None})
+        return replace(self, config=fixed, head=self.head if length else None)
 
     @property
     def quantizes_on_load(self) -> str | None:
@@ -128,6 +155,7 @@ class Program:
     environment: dict[str, str] = field(default_factory=dict)
     flags: dict[str, Any] = field(default_factory=dict)  # those among its arguments that backend.args gave
     secrets: tuple[str, ...] = ()  # the variables that whoever starts it must set
+    json_files: dict[str, Any] = field(default_factory=dict)  # by name, those that lie beside its own
 
 
 @dataclass(frozen=True)
@@ -151,6 +179,7 @@ class Exporter:
     switch_off: Callable[[str], list[str]] = lambda _: []  # the words for a flag that is false
     takes_json_flags: bool = True  # or else a mapping goes in its file
     is_ours: bool = False  # it takes our config, heads and tiles as they are
+    why_no_schedule: Callable[[Deployment, Version], str | None] = lambda *_: None
 
 
 def release(version: Version) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import yaml
 from packaging.version import InvalidVersion, Version
 
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.base.files import write
+from servetune.tuner.base.files import write, write_json
 from servetune.tuner.base.secrets import as_shell_word
 from servetune.tuner.exports.deployment import Deployment, Export, Exporter, Program, release
 from servetune.tuner.exports.native import ListsInline
@@ -33,9 +33,16 @@ def checked_version(exporter: Exporter, named: str | None, key: str) -> Version:
 
 
 def export_for(exporter: Exporter, deployment: Deployment, version: Version) -> Export:
+    unscheduled = []
+    if deployment.draft_ranges and (reason := exporter.why_no_schedule(deployment, version)):
+        deployment = deployment.with_one_draft_length()
+        unscheduled.append(
+            f"draft.schedule: {reason}. Every batch gets {deployment.config.draft.tokens} drafts, which is "
+            "the schedule's length at the measured load."
+        )
     export = exporter.export(deployment, version)
     if not exporter.is_ours:
-        export = Export(export.programs, [*deployment.caveats(), *export.caveats])
+        export = Export(export.programs, [*unscheduled, *deployment.caveats(), *export.caveats])
     export = with_own_settings(export, exporter, deployment.config)
     caveats = list(export.caveats)
     if release(version) > release(exporter.newest):
@@ -51,11 +58,16 @@ def file_name(exporter: Exporter, program: Program) -> str:
 
 def arguments_of(program: Program, file: str) -> list[str]:
     parts = {"{config}": file, "{folder}": str(Path(file).parent), "{name}": Path(file).name}
+    parts |= {f"{{folder}}/{name}": str(Path(file).with_name(name)) for name in program.json_files}
     return [parts.get(argument, argument) for argument in program.arguments]
 
 
 def write_settings(file: Path, settings: object, remarks: Sequence[str] = ()) -> Path:
     return write(file, _comment(remarks) + yaml.dump(settings, Dumper=ListsInline, sort_keys=False))
+
+
+def write_json_files(folder: Path, program: Program) -> list[Path]:
+    return [write_json(folder / name, content) for name, content in program.json_files.items()]
 
 
 def launch_script(exporter: Exporter, export: Export, remarks: Sequence[str]) -> str:

@@ -36,7 +36,7 @@ class Head:
 def servable_head(config: Config, folder: Path, expand: Callable[[Path], None]) -> Head | None:
     """The head itself if it will do, or else a copy in `folder`. `expand` writes a compact head in full."""
     draft = config.draft
-    if draft.name == "none":
+    if not (draft.has_a_head and draft.tokens):
         return None
     files = ModelFiles(draft.path or str(folder), "draft.path", draft.revision)
     if not draft.path or COMPACT_KEY in files.json("config.json", required=True):

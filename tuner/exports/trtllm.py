@@ -9,7 +9,7 @@ from servetune.tuner.exports.deployment import HOST, Deployment, Export, Exporte
 
 _EAGLE3_BY_NAME = _READS_ALL_NORMS = (1, 3, 0)
 _SAMPLES_WITH_A_HEAD = (1, 4, 0)  # earlier ones decode greedily, unless they are told
-_PREFILL_GRAPH_KEYS = (1, 4, 0)
+_PREFILL_GRAPH_KEYS = _SCHEDULES_BY_LAST_BATCH = (1, 4, 0)
 
 
 def _export(deployment: Deployment, version: Version) -> Export:
@@ -81,23 +81,51 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
         settings |= {"prefill_cuda_graph_backend": "piecewise", "prefill_capture_num_tokens": tokens}
     elif tokens:
         settings["torch_compile_config"] = {"enable_piecewise_cuda_graph": True, "capture_num_tokens": tokens}
-    if head := deployment.head:
-        is_new = release(version) >= _EAGLE3_BY_NAME
-        settings["speculative_config"] = {
-            "decoding_type": "Eagle3" if is_new else "Eagle",
-            "speculative_model" if is_new else "speculative_model_dir": head.path,
-            "max_draft_len": config.draft.length,
-            **({"allow_advanced_sampling": True} if release(version) < _SAMPLES_WITH_A_HEAD else {}),
-            # It counts layer outputs.
-            **({"eagle3_layers_to_capture": [tap - 1 for tap in head.taps]} if head.taps else {}),
-        }
+    if deployment.speculates:
+        settings["speculative_config"] = _drafting(deployment, version)
+    if deployment.looks_up_ngrams:
+        settings["disable_overlap_scheduler"] = True  # its lookup runs on the host
+        caveats.append("draft.min_match: TensorRT-LLM takes a match of any length.")
     if deployment.is_minimax_m3:
-        settings["sparse_attention_config"] = _sparse_attention(bool(head and role.graph_sizes), caveats)
+        settings["sparse_attention_config"] = _sparse_attention(
+            bool(deployment.speculates and role.graph_sizes), caveats
+        )
     if role.name != "aggregated":
         settings["cache_transceiver_config"] = {"backend": "DEFAULT"}
     if role.name == "context":
         settings["disable_overlap_scheduler"] = True  # releases before 1.3 need it
     return settings
+
+
+def _drafting(deployment: Deployment, version: Version) -> dict[str, Any]:
+    draft, head = deployment.config.draft, deployment.head
+    lengths: dict[str, Any] = {"max_draft_len": draft.tokens}
+    if deployment.draft_ranges:
+        lengths["draft_len_schedule"] = {last: length for _, last, length in deployment.draft_ranges}
+    if not head:
+        own_and_latest = {"is_public_pool": False, "is_use_oldest": False}
+        return {
+            "decoding_type": "NGram",
+            **lengths,
+            "max_matching_ngram_size": draft.max_match,
+            **own_and_latest,
+        }
+    is_new = release(version) >= _EAGLE3_BY_NAME
+    return {
+        "decoding_type": "Eagle3" if is_new else "Eagle",
+        "speculative_model" if is_new else "speculative_model_dir": head.path,
+        **lengths,
+        **({"allow_advanced_sampling": True} if release(version) < _SAMPLES_WITH_A_HEAD else {}),
+        # It counts layer outputs.
+        **({"eagle3_layers_to_capture": [tap - 1 for tap in head.taps]} if head.taps else {}),
+    }
+
+
+def _why_no_schedule(deployment: Deployment, version: Version) -> str | None:
+    if release(version) < _SCHEDULES_BY_LAST_BATCH:
+        return "the meaning of TensorRT-LLM's own has changed, and is known from 1.4"
+    starts_at_the_most = deployment.draft_ranges[0][2] == deployment.config.draft.tokens
+    return None if starts_at_the_most else "TensorRT-LLM needs the smallest batches to have the most drafts"
 
 
 def _sparse_attention(verifies_in_graphs: bool, caveats: list[str]) -> dict[str, str]:
@@ -119,4 +147,5 @@ TRTLLM = Exporter(
         "kv_cache_config": {"enable_block_reuse": None, "dtype": "auto"},
     },
     takes_json_flags=False,
+    why_no_schedule=_why_no_schedule,
 )

@@ -17,6 +17,7 @@ from servetune.tuner.exports.deployment import (
 
 _PER_REQUEST_COUNTS = (0, 29, 0)
 _SIZES_IN_REQUESTS = (0, 34, 0)
+_DRAFTS_AS_SCHEDULED = _NGRAMS_ON_THE_GPU = (0, 36, 0)
 _ONLY_SWITCHED_ON = (
     *("disable-log-stats", "aggregate-engine-logging", "headless", "grpc"),
     "data-parallel-multi-port-external-lb",
@@ -36,9 +37,15 @@ def _export(deployment: Deployment, version: Version) -> Export:
     caveats.append("max-model-len: vLLM shortens the model's context to what its KV pool holds, if need be.")
     if config.graphs.batch_sizes and not config.graphs.padding:
         caveats.append("graphs.padding=false: vLLM always pads a batch up to the next size.")
-    if deployment.head and config.draft.length > 1 and release(version) >= _SIZES_IN_REQUESTS:
+    if deployment.head and config.draft.tokens > 1 and release(version) >= _SIZES_IN_REQUESTS:
         caveats.append(
             "graphs.batch_sizes: the head's one-token steps keep vLLM's own sizes, 1 and 2 among them."
+        )
+    if deployment.draft_ranges and release(version) < _DRAFTS_AS_SCHEDULED:
+        caveats.append(
+            f"draft.schedule: vLLM {version} may run such steps in piecewise graphs only."
+            if deployment.looks_up_ngrams
+            else f"draft.schedule: vLLM {version} verifies as scheduled, but always drafts the most."
         )
     programs = [
         Program(
@@ -58,19 +65,13 @@ def _export(deployment: Deployment, version: Version) -> Export:
 
 
 def _settings(deployment: Deployment, role: Role, version: Version, caveats: list[str]) -> dict[str, Any]:
-    config, head, ranks = deployment.config, deployment.head, role.ranks
+    config, ranks = deployment.config, role.ranks
     # NIXL needs one block size on both sides, and FlashAttention a multiple of 16.
     block = deployment.page_size if deployment.page_size % 16 == 0 else 16
     if block != role.page_size:
         caveats.append(f"A page of {role.page_size} tokens: vLLM's blocks hold {block}.")
     if ranks.ep not in (1, ranks.tp):
         caveats.append(f"ep={ranks.ep}: vLLM spreads experts over all {ranks.tp} ranks, or over none.")
-    drafting = head and {
-        "method": "eagle3",
-        "model": head.path,
-        "num_speculative_tokens": config.draft.length,
-        **without_unset({"revision": head.revision}),
-    }
     return without_unset(
         {
             "model": config.model.path,
@@ -97,15 +98,36 @@ def _settings(deployment: Deployment, role: Role, version: Version, caveats: lis
             # vLLM keeps one block for padding.
             "num-gpu-blocks-override": role.pages and -(-role.pages * role.page_size // block) + 1,
             "compilation-config": _graphs(role, 1 + config.draft.tokens, version, caveats),
-            "speculative-config": drafting,
+            "speculative-config": _drafting(deployment, version),
             "per-request-spec-decode-metrics": "summary"
-            if head and release(version) >= _PER_REQUEST_COUNTS
+            if deployment.speculates and release(version) >= _PER_REQUEST_COUNTS
             else None,
             "kv-transfer-config": {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role.name]}
             if role.name in _KV_ROLES
             else None,
         }
     )
+
+
+def _drafting(deployment: Deployment, version: Version) -> dict[str, Any] | None:
+    draft, head, ranges = deployment.config.draft, deployment.head, deployment.draft_ranges
+    lengths = {
+        "num_speculative_tokens": draft.tokens,
+        "num_speculative_tokens_per_batch_size": list(map(list, ranges)) or None,
+    }
+    if head:
+        return without_unset({"method": "eagle3", "model": head.path, **lengths, "revision": head.revision})
+    if not deployment.looks_up_ngrams:
+        return None
+    # The older `ngram` cannot overlap its steps, but the older `ngram_gpu` dies on a schedule.
+    method = "ngram" if ranges or release(version) >= _NGRAMS_ON_THE_GPU else "ngram_gpu"
+    matches = {"prompt_lookup_min": draft.min_match, "prompt_lookup_max": draft.max_match}
+    return without_unset({"method": method, **lengths, **matches})
+
+
+def _why_no_schedule(deployment: Deployment, version: Version) -> str | None:
+    ranks = deployment.config.parallel
+    return "vLLM drops it under data parallelism" if ranks.attention_dp and ranks.tp > 1 else None
 
 
 def _graphs(role: Role, width: int, version: Version, caveats: list[str]) -> dict[str, Any]:
@@ -147,4 +169,5 @@ VLLM = Exporter(
         **{"dtype": "bfloat16", "kv-cache-dtype": "bfloat16", "tensor-parallel-size": 1},
     },
     switch_off=_switch_off,
+    why_no_schedule=_why_no_schedule,
 )

@@ -31,6 +31,7 @@ SPREAD = [
     "parallel.attention_dp=true",
     "context.attention_dp=false",
 ]
+SCHEDULE = "draft.schedule=[[4,5],[8,3],[16,3],[32,0]]"
 PADDINGS = ["compare.key=graphs.padding", "compare.values=[true,false]", "compare.repeats=2"]
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -93,6 +94,64 @@ def test_sglang_counts_the_verified_token_among_its_drafts_and_its_limits_over_a
     ) == ("prefill", True, False)
     older = exported("sglang", *SPREAD, version="0.5.21")[0]["generation"]
     assert (older["enable-dp-attention"], older["dp-size"], "attn-dp-size" in older) == (True, 4, False)
+
+
+def test_vllm_gets_ngram_drafts_by_a_method_that_takes_its_schedule(exported):
+    def drafting(*overrides, version=None):
+        return exported("vllm", *overrides, version=version)[0]["aggregated"].get("speculative-config")
+
+    lookup = {"num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 8}
+    assert drafting("draft=ngram") == {"method": "ngram", **lookup}
+    assert drafting("draft=ngram", version="0.26") == {"method": "ngram_gpu", **lookup}
+    ranges = {
+        "num_speculative_tokens": 5,
+        "num_speculative_tokens_per_batch_size": [[1, 4, 5], [5, 16, 3], [17, 64, 0]],
+    }
+    assert drafting("draft=ngram", SCHEDULE, version="0.26") == {"method": "ngram", **lookup, **ranges}
+    assert drafting("draft.path=org/head", SCHEDULE) == {"method": "eagle3", "model": "org/head", **ranges}
+    assert drafting("draft=ngram", "draft.length=0") is None
+
+
+def test_trtllm_gets_a_schedule_by_last_batches_and_ngrams_of_the_request_alone(exported):
+    (settings,) = exported("trtllm", "draft=ngram", "draft.schedule=[[4,5],[16,2]]")[0].values()
+    assert_published(settings, TRTLLM_FIELDS)
+    assert settings["speculative_config"] == {
+        **{"decoding_type": "NGram", "max_draft_len": 5, "draft_len_schedule": {4: 5, 64: 2}},
+        **{"max_matching_ngram_size": 8, "is_public_pool": False, "is_use_oldest": False},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "version", "reason"),
+    [
+        ("vllm", ["parallel.tp=2", "parallel.attention_dp=true"], None, "under data parallelism"),
+        ("sglang", [], "0.5.20", "from 1.0.1"),
+        ("sglang", ["draft=ngram", "draft.path=null"], None, "only for a head"),
+        ("trtllm", [], "1.3.0", "known from 1.4"),
+        ("trtllm", ["draft.schedule=[[4,2],[16,3],[32,0]]"], None, "the most drafts"),
+    ],
+)
+def test_an_engine_without_a_schedule_gets_the_length_of_the_measured_load(
+    name, overrides, version, reason, exported
+):
+    for clients, drafts in ((8, 3), (40, 0)):
+        given = "draft.path=org/head", SCHEDULE, f"workload.concurrency={clients}", *overrides
+        fixed = *given, "draft.schedule=null", f"draft.length={drafts}"
+        settings, caveats = exported(name, *given, version=version)
+        assert settings == exported(name, *fixed, version=version)[0]
+        assert (reason in caveats, f"Every batch gets {drafts} drafts" in caveats) == (True, True)
+
+
+def test_sglang_gets_its_schedule_in_a_file_beside_its_config(modelled, servetune, heads):
+    modelled("measure", "draft=eagle3", f"draft.path={heads / 'gqa'}", SCHEDULE, "out=run")
+    assert servetune("export", "export.from=run", "export.target=sglang", "out=x").code == 0
+    steps = {
+        first: each["candidate_steps"]
+        for first, each in json.loads(Path("x/sglang-schedule.json").read_text()).items()
+    }
+    assert steps == {"1": [5], "5": [3], "17": [0]}
+    assert "--speculative-adaptive-config sglang-schedule.json" in Path("x/launch.sh").read_text()
+    assert yaml.safe_load(Path("x/sglang.yaml").read_text())["speculative-adaptive"] is True
 
 
 def test_trtllm_gets_a_file_for_each_role_and_for_the_router(exported):

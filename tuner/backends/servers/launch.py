@@ -30,6 +30,7 @@ from servetune.tuner.exports.engines import (
     checked_version,
     export_for,
     file_name,
+    write_json_files,
     write_settings,
 )
 from servetune.tuner.exports.own_settings import variables_of
@@ -91,6 +92,7 @@ def command_line(deployment: Deployment, folder: Path) -> list[str]:
     config, program = deployment.config, program_of(deployment)
     exporter = EXPORTERS[config.backend.name]
     file = write_settings(folder / file_name(exporter, program), program.settings)
+    write_json_files(folder, program)
     random_weights = exporter.random_weights if config.model.random_weights else ()
     of_the_job = own_server.start_overrides(deployment) if exporter.is_ours else random_weights
     return [*start_words(deployment), *map(revealed, arguments_of(program, str(file))), *of_the_job]
