@@ -112,12 +112,16 @@ goodput:
 probes:
   logit_requests: auto
   multiple_choice: null
+  eval: null
+  scorer: exact
+  eval_max_tokens: 256
 
 gates:
   min_acceptance_length: null
   min_acceptance_rate: null
   min_gsm8k_accuracy: null
   min_choice_accuracy: null
+  min_eval_accuracy: null
   min_logit_agreement: null
   max_ttft_ms_p50: null
   max_ttft_ms_p99: null
@@ -195,6 +199,8 @@ train:
   epochs: 4
   batch_tokens: 12288
   learning_rate: 0.003
+  holdout: 0.1
+  checkpoint_s: 30
   timeout_s: null
 
 # MiniMax-M3's two EAGLE3 heads, at TP4.

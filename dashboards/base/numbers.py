@@ -17,6 +17,7 @@ METRICS = {
     "acceptance_rate": "acceptance rate",
     "prefix_hit_rate": "prefix cache hit rate",
     "gsm8k_accuracy": "GSM8K exact match",
+    "eval_accuracy": "eval accuracy",
     "choice_accuracy": "multiple-choice accuracy",
     "logit_agreement": "top-1 logit agreement",
     "logit_kl": "logit KL, nats",

@@ -35,7 +35,7 @@ def tally(gates: Sequence[Gate], provisional: bool) -> str:
     failures = sum(not gate.passed for gate in tests)
     text = f"Gates: {failures or len(tests)} of {len(tests)} {'FAILED' if failures else 'passed'}"
     if weak := sum(gate.passed and not gate.conclusive for gate in tests):
-        text += f", {weak} of them on too few rounds to rule out a drop"
+        text += f", {weak} of them on too little to rule out a drop"
     if idle := len(gates) - len(tests):
         text += f". Not counted: {counted(idle, 'gate')} that cannot fail"
     return f"{text}. No recorded reference stands behind them." if provisional else f"{text}."
@@ -100,4 +100,8 @@ def _outcome(gate: Gate) -> Status:
         return Status("FAILED", "bad")
     if not gate.is_a_test:
         return Status("cannot fail")
-    return PASSED if gate.conclusive else Status("too few rounds to tell")
+    return (
+        PASSED
+        if gate.conclusive
+        else Status(f"too few {'rounds' if 'acceptance' in gate.name else 'rows'} to tell")
+    )

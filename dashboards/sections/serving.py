@@ -12,7 +12,9 @@ from servetune.tuner.trials.results.serving import ServingResult
 
 def metrics_section(metrics: Metrics, title: str = "Metrics") -> Section:
     rows = [Row(label, [figure(metrics[key])]) for key, label in METRICS.items() if key in metrics]
-    return Section(title, [Table("metric", ["value"], rows)])
+    low, high = metrics.get("eval_accuracy_low"), metrics.get("eval_accuracy_high")
+    interval = [f"The eval accuracy's 95% interval is {figure(low)} to {figure(high)}."] if high else []
+    return Section(title, [Table("metric", ["value"], rows), *interval])
 
 
 def acceptance_section(acceptance: AcceptanceBreakdown | None) -> list[Section]:

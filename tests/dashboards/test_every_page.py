@@ -25,6 +25,11 @@ QUICK = ["search.confirm_repeats=2", "search.finalists=1", "search.trials=2"]
 BATCHES = ["compare.key=engine.max_batch", "compare.repeats=2"]
 TOO_TIGHT = "gates.max_ttft_ms_p99=1"
 ON_A_GPU = ["device=cuda", "search.tile_trials=2"]
+FORMATS = ["+search.space.model.quantization=[none,fp8,mxfp8]", "gates.min_logit_agreement=0.95"]
+WORKERS = {
+    "precision": {"precisions": {"none": (1, 1.0), "fp8": (0.7, 0.94), "mxfp8": (0.8, 0.98)}},
+    "schedule": {"drafting": {"ngram": 2}},
+}
 # A command on the modelled worker, and how its page's decision starts.
 MODELLED = {
     "measured": (["measure"], r"[\d,.]+ output tokens/s"),
@@ -44,6 +49,8 @@ MODELLED = {
         ],
         "Deploy|Keep",
     ),
+    "precision": (["tune", *QUICK, *FORMATS, "search.trials=3"], "Deploy"),
+    "schedule": (["tune", *QUICK, "draft=ngram", "workload.concurrency=24", "search.trials=3"], "Deploy"),
     "kept": (
         ["tune", *QUICK, "search.trials=1", "graphs.batch_sizes=[1,2,3,4,6,8,9,12]"],
         "Keep the default",
@@ -162,7 +169,9 @@ def test_a_modelled_run(kind, modelled, check, monkeypatch):
     monkeypatch.setattr("servetune.tuner.commands.serve.run", lambda i: TileSource(i.given.provisional))
     (command, *arguments), headline = MODELLED[kind]
     arguments = [*QUICK, *arguments, "out=it's a run"]
-    modelled.set(device="Modelled GPU" if "device=cuda" in arguments else "Modelled CPU")
+    modelled.set(
+        device="Modelled GPU" if "device=cuda" in arguments else "Modelled CPU", **WORKERS.get(kind, {})
+    )
     if kind != "interrupted":
         check(modelled(command, *arguments, code=None).stdout, headline)
         return

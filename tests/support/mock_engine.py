@@ -36,7 +36,7 @@ from servetune.vllm_plugin.names import GEMM_MARK, GEMM_VARIABLE, QUESTIONS_VARI
 # Some of each engine's, and one that servetune has never heard of.
 FLAGS = """tensor-parallel-size gpu-memory-utilization max-num-seqs max-num-batched-tokens
 long-prefill-token-threshold model-path mem-fraction-static max-running-requests max_beam_width max_seq_len
-max_batch_size max-cudagraph-capture-size compilation-config gear hf-token"""
+max_batch_size max-cudagraph-capture-size compilation-config gear hf-token kv-cache-dtype"""
 _TRTLLM_FIELDS = """model prompt max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty
 frequency_penalty seed ignore_eos stop stop_token_ids min_tokens logit_bias stream stream_options"""
 
@@ -66,6 +66,7 @@ class Behaviour:
     effects: dict = field(default_factory=dict)
     release: str | None = None  # of the vLLM whose scheduler it has, behind our plugin's route
     answers_differ: bool = False  # their first token follows from the prompt's length
+    garbles: dict = field(default_factory=dict)  # under these settings, its answers are other ones
     cache_block: int | None = None  # the tokens in a block of its prefix cache, if it has one
     cache_shows_in: str | None = "usage"  # or "counters"
     heeds_salt: bool = True
@@ -167,6 +168,8 @@ class Engine:
     async def complete(self, request):
         behaviour, body = self.behaviour, await request.json()
         self.bodies.append(body)
+        if body.get("echo"):
+            raise web.HTTPBadRequest(text="echo is not supported")
         if len(self.bodies) == behaviour.crash_at:
             print("RuntimeError: CUDA error: an illegal memory access", flush=True)
             os._exit(70)
@@ -200,6 +203,7 @@ class Engine:
         began, salt = time.perf_counter(), body.get("cache_salt") if behaviour.heeds_salt else None
         cached = self.cache.look_up(body["prompt"], salt) if self.cache else None
         first = 100 + (len(body["prompt"]) % 50 if behaviour.answers_differ else 0)
+        first += 50 * any(self.settings.get(flag) == value for flag, value in behaviour.garbles.items())
         await asyncio.sleep(
             behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
         )

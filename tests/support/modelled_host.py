@@ -13,6 +13,7 @@ from pathlib import Path
 
 from servetune.kernels.gemm.rules import why_illegal
 from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.scheduling.draft_schedule import length_at
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import DeviceService, ServingService, TextService, TileService
@@ -104,10 +105,15 @@ class Host(DeviceService, TextService, ServingService, TileService):
     def conversations(self, config):
         raise NotImplementedError
 
+    def own_eval(self, config):
+        raise NotImplementedError
+
     def encode(self, model, text):
         raise NotImplementedError
 
     def load(self, config):
+        if "precisions" in self.settings:
+            self._called("load", config.model.quantization)
         return Loaded(self.gemms(config), None, "prompts")
 
     def gemms(self, config):
@@ -125,7 +131,20 @@ class Host(DeviceService, TextService, ServingService, TileService):
         sign = -1 if self.settings.get("tuned_tiles_slow_a_step") else 1
         tiles = sign * (step_ms(0, trial.tiles) - 1)
         sizes = trial.config.graphs.batch_sizes
-        return {size: SizeCost(step_ms(size, ()) + tiles, 10**6, size * 10**6, 0.1) for size in sizes}
+        return {
+            size: SizeCost(
+                step_ms(size, ()) + tiles + self._draft_ms(trial.config, size, size), 10**6, size * 10**6, 0.1
+            )
+            for size in sizes
+        }
+
+    def _draft_ms(self, config, batch, size):
+        """The setting `drafting` holds the most that each draft accepts. Without it, drafts are free."""
+        drafts = length_at(config.draft.steps, batch)
+        return drafts * (size**2 / 60 + 0.01) if "drafting" in self.settings else 0
+
+    def _accepted(self, config, drafts):
+        return min(drafts, self.settings.get("drafting", {}).get(config.draft.name, drafts))
 
     def copy_bandwidth(self):
         return 2500.0
@@ -153,7 +172,13 @@ class Host(DeviceService, TextService, ServingService, TileService):
         for batch, steps in histogram.items():
             size = next((s for s in sizes if s == batch or (s > batch and knobs.padding)), None)
             replays[size] += steps
-            milliseconds += steps * step_ms(size or 8 * batch + 16, trial.tiles)
+            step = step_ms(size or 8 * batch + 16, trial.tiles) + self._draft_ms(config, batch, size or batch)
+            accepted = self._accepted(config, length_at(config.draft.steps, batch)) * (
+                "drafting" in self.settings
+            )
+            milliseconds += steps * step / (1 + accepted)
+        factor, agreement = self.settings.get("precisions", {}).get(config.model.quantization, (1, None))
+        milliseconds *= factor
         prompts = prompts_of(trial.loaded_config, self.settings.get("shared_prefix", 0))
         is_reused = config.kv.prefix_cache and self.settings.get("shared_prefix")
         long_steps = {self.settings["long_prompts"]: count} if "long_prompts" in self.settings else {}
@@ -167,7 +192,9 @@ class Host(DeviceService, TextService, ServingService, TileService):
         latency = step_ms(reach, ()) * (tokens - 1) / 1e3
         wait = (1 + knobs["prefill_chunk"] / 1024) / 1e3
         times = seconds - latency - wait, seconds - latency, seconds
-        accepted = config.draft.tokens - bool(is_reused and config.fault == "stale_draft_page")
+        accepted = self._accepted(config, config.draft.tokens) - bool(
+            is_reused and config.fault == "stale_draft_page"
+        )
         rounds = rounds_of(accepted, tokens) if config.draft.tokens else ()
         return Measurement(
             config.draft.tokens,
@@ -180,8 +207,9 @@ class Host(DeviceService, TextService, ServingService, TileService):
                 "memory_gb": 1,
                 "graph_memory_mb": len(sizes) + max(sizes, default=0),
                 "capture_s": len(sizes) / 10,
+                **({"logit_agreement": agreement} if agreement else {}),
             },
-            1,
+            len(config.gpus),
             config.goodput,
         )
 

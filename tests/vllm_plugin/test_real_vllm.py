@@ -13,9 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from folders import SUPPORT
 from servetune.runtime.base.errors import BadInput
+from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.base import BackendRequest
+from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.servers.backend import ServerBackend
 from servetune.tuner.backends.table import capabilities_of
+from servetune.tuner.processes.worker import Worker
 from servetune.tuner.search.engine.graph_limit import with_its_servers_graphs
 from servetune.tuner.search.engine.knobs import engine_knobs
 from servetune.tuner.search.serving.knobs import default_settings
@@ -151,6 +154,32 @@ def test_live_changes_show_in_its_counters(backend, config):
     assert (together <= 8, in_turn) == (True, 12)
     assert rise(plain | {TOKENS: 8}, "iteration_tokens_total_count")[0] >= together + 4
     assert backend.starts == 1
+
+
+def test_it_drafts_ngrams_as_we_do_and_agrees_with_our_logits(config):
+    changes = {"draft.name": "ngram", "workload.max_tokens": 24, "probes.logit_requests": 2}
+    config = config.changed(changes)
+    with closing(ServerBackend(BackendRequest(config, "cpu"), capabilities_of(config.backend))) as backend:
+        backend.load_once(config)
+        theirs = backend.measure(Trial(config), lambda _: None)
+    assert isinstance(theirs, Measurement), theirs
+    assert theirs.figures["logit_agreement"] == 1
+    config = config.changed({"backend.name": "builtin", "probes.logit_requests": 0})
+    with closing(BuiltinBackend(Worker(config.kernel_cache), config.worker.timeout_s)) as backend:
+        backend.claim_device("cpu")
+        backend.load(config)
+        ours = backend.measure(Trial(config), lambda _: None)
+    assert [r.output_token_ids for r in ours.requests] == [r.output_token_ids for r in theirs.requests]
+    length = derive(ours)["acceptance_length"]
+    assert 2 < length == pytest.approx(derive(theirs)["acceptance_length"], rel=0.1)
+
+
+def test_it_starts_with_a_schedule(backend, config):
+    scheduled = config.changed({"draft.schedule": [[2, 3], [3, 1], [4, 0]]})
+    assert backend.refusal(scheduled) is None
+    run = backend.measure(Trial(scheduled), lambda _: None)
+    assert isinstance(run, Measurement), run
+    assert "num_speculative_tokens_per_batch_size" in Path("run/servers/0/vllm.yaml").read_text()
 
 
 def test_bench_engine_times_it_beside_ours(servetune, result, tmp_path):

@@ -31,10 +31,10 @@ def metric_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -
         values = [[value for metrics in side if (value := metrics.get(name))] for side in (before, after)]
         if all(len(side) == len(first) for side in values):
             changes[name] = paired_gain(*values)
-    return changes | _acceptance_changes(first, other)
+    return changes | acceptance_changes(first, other)
 
 
-def _acceptance_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
+def acceptance_changes(first: Sequence[Measurement], other: Sequence[Measurement]) -> dict[str, Gain]:
     """Paired by conversation. Greedy repeats accept the same drafts, so their spread would say nothing."""
     units = paired_units(*([r for run in side for r in run.requests] for side in (first, other)))
     sides = np.array(list(units.values())).reshape(-1, 2, 2).transpose(1, 2, 0)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -24,6 +25,7 @@ _LOWEST_VALUES = {"acceptance_length": 1}  # of the other metrics, 0
 
 # By conversation: tokens and rounds in the run, then tokens and rounds in the reference.
 _PairedCounts = Mapping[int, np.ndarray]
+_PairedMarks = Sequence[tuple[bool | None, bool | None]]  # whether the run is right, and the reference
 
 
 def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
@@ -37,7 +39,10 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
             value = metrics.get(metric)
             passed = value is not None and (value >= limit if side == "min" else value <= limit)
             can_fail = not passed or side == "max" or limit > _LOWEST_VALUES.get(metric, 0)
-            gates.append(Gate(key, passed, value, limit, can_fail=can_fail))
+            is_close = (low := metrics.get(f"{metric}_low")) is not None and low < limit
+            gates.append(
+                Gate(key, passed, value, limit, conclusive=not (passed and is_close), can_fail=can_fail)
+            )
     return gates
 
 
@@ -52,9 +57,17 @@ def gates_against(
     counts = counts_of(run)
     drafted, should_draft = (any(map(_has_rounds, side)) for side in (counts, reference.requests))
     length = run.draft_length if drafted or scheduled or not should_draft else 0
-    if length == reference.draft_length:
+    if length != reference.draft_length:
+        return [Gate("draft_length", False, length, reference.draft_length, reference.draft_length)]
+    if not (run.answers and reference.eval_marks):
         return paired_gates(config, counts, reference.requests, scheduled=scheduled)
-    return [Gate("draft_length", False, length, reference.draft_length, reference.draft_length)]
+    # The eval takes half of `alpha`.
+    halved = config.model_copy(update={"alpha": config.alpha / 2})
+    marks = list(zip((answer.correct for answer in run.answers), reference.eval_marks, strict=True))
+    return [
+        *paired_gates(halved, counts, reference.requests, scheduled=scheduled),
+        _eval_test(marks, config.tolerance, halved.alpha),
+    ]
 
 
 def _has_rounds(request: Counts) -> bool:
@@ -87,9 +100,9 @@ def paired_gates(
         )
         for s, t in by_size.items()
     ]
-    pairs = list(zip(run, references[0], strict=True))
-    if all(ours.correct is not None and theirs.correct is not None for ours, theirs in pairs):
-        gates.append(_accuracy_test(pairs, config.alpha / 4))
+    marks = [(ours.correct, theirs.correct) for ours, theirs in zip(run, references[0], strict=True)]
+    if all(None not in pair for pair in marks):
+        gates.append(_accuracy_test("gsm8k_accuracy", marks, config.alpha / 4))
     return gates
 
 
@@ -158,16 +171,34 @@ def _length_test(
     return Gate(name, passed, value, limit, reference, graph_size, conclusive)
 
 
-def _accuracy_test(pairs: Sequence[tuple[Counts, Counts]], alpha: float) -> Gate:
+def _accuracy_test(name: str, pairs: _PairedMarks, alpha: float) -> Gate:
     """McNemar's exact test: among questions that only one run gets right, each is as likely to be it."""
-    gained = sum(bool(ours.correct and not theirs.correct) for ours, theirs in pairs)
-    lost = sum(bool(theirs.correct and not ours.correct) for ours, theirs in pairs)
-    theirs_right = sum(bool(theirs.correct) for _, theirs in pairs)
+    gained = sum(bool(ours and not theirs) for ours, theirs in pairs)
+    lost = sum(bool(theirs and not ours) for ours, theirs in pairs)
+    theirs_right = sum(bool(theirs) for _, theirs in pairs)
     fewest_gained = int(scipy.stats.binom.ppf(alpha, gained + lost, 0.5)) if gained + lost else 0
     right, limit = theirs_right + gained - lost, max(theirs_right + 2 * fewest_gained - gained - lost, 0)
     value, floor, reference = (count / len(pairs) for count in (right, limit, theirs_right))
     # With few right answers in the reference, even the loss of them all could be chance.
-    return Gate("gsm8k_accuracy", right >= limit, value, floor, reference, can_fail=0.5**theirs_right < alpha)
+    return Gate(name, right >= limit, value, floor, reference, can_fail=0.5**theirs_right < alpha)
+
+
+def _eval_test(pairs: _PairedMarks, tolerance: float, alpha: float) -> Gate:
+    """The same test, but a drop must also exceed the tolerance.
+
+    Its limit is the lowest score that would pass with the rows that the run has gained, so that it shows how
+    large a drop the file can hide.
+    """
+    gate = _accuracy_test("eval_accuracy", pairs, alpha)
+    gained, theirs_right = sum(pair == (True, False) for pair in pairs), sum(bool(pair[1]) for pair in pairs)
+    net_losses = np.arange(1, theirs_right + 1)
+    by_chance = int((scipy.stats.binom.cdf(gained, 2 * gained + net_losses, 0.5) >= alpha).sum())
+    tolerated = math.floor(theirs_right * tolerance)
+    limit = (theirs_right - max(by_chance, tolerated)) / len(pairs)
+    passed = (gate.value or 0) >= limit
+    return replace(
+        gate, passed=passed, limit=limit, conclusive=not passed or by_chance <= tolerated, can_fail=limit > 0
+    )
 
 
 def junit_xml(gates: Sequence[Gate], provisional: bool) -> str:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from servetune.tuner.analysis.acceptance import pooled
+from servetune.tuner.analysis.accuracy import wilson_interval
 from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.trials.findings import Metrics
 from servetune.tuner.trials.measurement import Measurement, RequestRecord
@@ -51,6 +52,9 @@ def derive(*measurements: Measurement) -> Metrics:
         metrics["draft_kv_bytes_per_token"] = kv.draft_bytes_per_token if kv else None
     if marks := [request.correct for request in requests if request.correct is not None]:
         metrics["gsm8k_accuracy"] = sum(marks) / len(marks)
+    if answers := measurements[0].answers:  # repeats answer the same rows, so they are not pooled
+        metrics["eval_accuracy"] = share = sum(answer.correct for answer in answers) / len(answers)
+        metrics["eval_accuracy_low"], metrics["eval_accuracy_high"] = wilson_interval(share, len(answers))
     if told := [request for request in served if request.cached_tokens is not None]:
         cached = sum(request.cached_tokens or 0 for request in told)
         metrics["prefix_hit_rate"] = cached / sum(len(request.prompt_token_ids) for request in told)

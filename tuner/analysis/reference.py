@@ -16,6 +16,7 @@ from servetune.tuner.base.identity import digest
 from servetune.tuner.base.text import first_problem
 from servetune.tuner.config.schema import Config
 from servetune.tuner.trials.measurement import DraftCounts, Measurement
+from servetune.tuner.trials.trial import Loaded
 
 REFERENCE_FILE = "reference.json"
 
@@ -70,12 +71,14 @@ class Reference(Frozen):
     fault: str
     passed: bool
     requests: tuple[Counts, ...]
+    eval_digest: str | None = None  # of its prompts, answers and scorer
+    eval_marks: tuple[bool, ...] = ()
 
     @classmethod
-    def of(cls, config: Config, prompts_digest: str, measurement: Measurement, passed: bool) -> "Reference":
+    def of(cls, config: Config, loaded: Loaded, measurement: Measurement, passed: bool) -> "Reference":
         return cls(
             format=2,
-            conditions=conditions_of(config, prompts_digest, measurement.draft_length),
+            conditions=conditions_of(config, loaded.prompts_digest, measurement.draft_length),
             made_with={
                 "model": config.model.path,
                 "quantization": config.model.quantization,
@@ -92,6 +95,8 @@ class Reference(Frozen):
             fault=config.fault,
             passed=passed,
             requests=counts_of(measurement),
+            eval_digest=loaded.eval_digest,
+            eval_marks=tuple(answer.correct for answer in measurement.answers),
         )
 
     @classmethod
@@ -134,3 +139,8 @@ class Reference(Frozen):
                 raise BadInput(
                     f"gates.reference was made with {difference}. Match it, or measure a new reference."
                 )
+
+    def check_eval(self, eval_digest: str | None) -> None:
+        if eval_digest and eval_digest != self.eval_digest:
+            how = "other rows, answers or scorer in probes.eval" if self.eval_digest else "no probes.eval"
+            raise BadInput(f"gates.reference was made with {how}. Match it, or measure a new reference.")

@@ -47,6 +47,10 @@ class Backend(ABC):
             self._loaded[key] = self.load(config)
         return self._loaded[key]
 
+    def load_alone(self, config: Config) -> Loaded:
+        """Without other weights beside it, which would take its memory and count as its own."""
+        return self.load_once(config)
+
     def checkpoint(self, model: ModelConfig) -> Checkpoint:
         """It checks the model's config, and reads no weights."""
         return Checkpoint()

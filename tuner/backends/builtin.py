@@ -35,6 +35,7 @@ class BuiltinBackend(Backend):
         self._timeout_s = timeout_s
         self._set_up_steps: list[Callable[[], object]] = []  # a replacement worker takes them again
         self._loads: list[Call[Any]] = []  # and these after them
+        self._weights: set[object] = set()  # that those hold
 
     def claim_device(self, wanted: str) -> Environment:
         claim = call_of(DeviceService.claim, wanted)
@@ -67,7 +68,14 @@ class BuiltinBackend(Backend):
 
     def load(self, config: Config) -> Loaded:
         self.lock_gpus(config)
-        return self.set_up(call_of(ServingService.load, config))
+        loaded = self.set_up(call_of(ServingService.load, config))
+        self._weights.add(_weights_of(config))
+        return loaded
+
+    def load_alone(self, config: Config) -> Loaded:
+        if self._weights - {_weights_of(config)}:
+            self.unload()
+        return self.load_once(config)
 
     def measure(
         self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
@@ -86,6 +94,7 @@ class BuiltinBackend(Backend):
         """Only a new process gives all memory back."""
         super().unload()
         self._loads.clear()
+        self._weights.clear()
         self._worker.stop()
 
     def close(self) -> None:
@@ -127,6 +136,10 @@ class BuiltinBackend(Backend):
                 cause = str(lost)
                 say("A worker was lost. Its work goes to a new one.", "yellow")
         raise WorkerGone(f"a worker was lost {_MOST_LOSSES} times in a row: {cause}")
+
+
+def _weights_of(config: Config) -> object:
+    return config.model, tuple(config.placements)
 
 
 @contextmanager

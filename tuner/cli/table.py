@@ -19,12 +19,15 @@ class Command:
 
 _OUT = {"out": "The folder for its files; by default a new one in home/runs"}
 _MODEL = {"model": "A preset, such as qwen3_8b", "model.path": "The model's hub id or folder"}
-_DRAFT = {"draft": "none, or the head mha or gqa", "draft.path": "Another EAGLE3 head's hub id or folder"}
+_DRAFT = {
+    "draft": "none, ngram, or the head mha or gqa",
+    "draft.path": "Another EAGLE3 head's hub id or folder",
+}
 _SERVING = {
     **_MODEL,
     "model.quantization": "none, fp8, mxfp8 or nvfp4",
     **_DRAFT,
-    "workload": "gsm8k, mt_bench or synthetic",
+    "workload": "gsm8k, mt_bench, edits or synthetic",
     "workload.path": "A file of your prompts, conversations or trace",
     "workload.concurrency": "The number of clients",
     "workload.rate": "Arrivals per second, in place of a fixed number of clients",
@@ -55,6 +58,7 @@ COMMANDS = {
         "Run one configuration; with -m, sweep over several",
         {
             **_SERVING,
+            "probes.eval": "A file of your own prompts and answers to score",
             "gates.reference": "The folder of a finished run to test this one against",
             "gates.record": "A folder that receives this run as a reference",
         },
@@ -134,6 +138,7 @@ COMMANDS = {
             "train.kv_heads": "Numbers of KV heads; one draft head is trained for each",
             "train.prompts": "A file of prompts; by default GSM8K's training questions",
             "train.max_prompts": "How many of them to use",
+            "train.holdout": "The share of them that is kept for measuring acceptance",
             "train.epochs": "Passes over the target's answers",
             "train.timeout_s": "Squeezes the schedule into this many seconds",
             **_OUT,

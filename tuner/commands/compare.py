@@ -7,6 +7,7 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.comparison import config_difference, metric_changes
+from servetune.tuner.analysis.eval_size import small_eval_warnings
 from servetune.tuner.analysis.gates import fixed_gates, junit_xml
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.backends.base import Backend
@@ -88,11 +89,11 @@ def run(invocation: Invocation) -> None:
         runs = [succeeded(repeats, "The comparison") for repeats in measured]
         if job.backend.capabilities.measures_memory and _hold_memory_apart(sides):
             runs = [_with_own_memory(job, *side, repeats) for side, repeats in zip(trials, runs, strict=True)]
-        gates = [
-            replace(gate, name=f"{side.name}: {gate.name}")
-            for side, repeats in zip(sides, runs, strict=True)
-            for gate in fixed_gates(side.config.gates, derive(*repeats))
-        ]
+        gates = []
+        for side, repeats in zip(sides, runs, strict=True):
+            own = fixed_gates(side.config.gates, derive(*repeats))
+            job.note(*small_eval_warnings(own, len(repeats[0].answers), side.config.gates.tolerance))
+            gates += [replace(gate, name=f"{side.name}: {gate.name}") for gate in own]
         files = [write(job.config.out / "junit.xml", junit_xml(gates, True))] if gates else []
         described = []
         for number, (side, repeats) in enumerate(zip(sides, runs, strict=True)):

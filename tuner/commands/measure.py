@@ -1,6 +1,9 @@
 """`servetune measure`: one configuration, once."""
 
 import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
 
 from servetune.tuner.base.console import progress_bar
 from servetune.tuner.base.files import write
@@ -26,8 +29,16 @@ def run(invocation: Invocation) -> None:
             }
             for request, text in zip(measurement.requests, texts, strict=True)
         )
-        outputs = write(job.config.out / "outputs.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows))
+        outputs = [_write_rows(job.config.out / "outputs.jsonl", rows)]
+        if measurement.answers:
+            outputs.append(
+                _write_rows(job.config.out / "eval-replies.jsonl", map(asdict, measurement.answers))
+            )
         judged = judge.judge(job.default, measurement)
         fields, files = judge.write_up(judged)
-        job.conclude(ServingResult(**fields), [outputs, *files])
+        job.conclude(ServingResult(**fields), [*outputs, *files])
     judged.enforce()
+
+
+def _write_rows(file: Path, rows: Iterable[object]) -> Path:
+    return write(file, "".join(f"{json.dumps(row)}\n" for row in rows))

@@ -16,7 +16,7 @@ from servetune.tuner.config.combinations import check_combinations
 from servetune.tuner.config.graph_lists import NAMED_LISTS, default_sizes
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE, MAX_BATCH
-from servetune.tuner.config.space import FIRST_TRIED, leaves_of
+from servetune.tuner.config.space import first_trials, leaves_of
 from servetune.tuner.config.tree import Tree
 from servetune.tuner.config.validation import check_choice, validate
 from servetune.tuner.traffic.fitting import fitted_to_file
@@ -142,10 +142,8 @@ def _fill(tree: Tree, capabilities: Capabilities, device: str, stored_as: str) -
     }
     if device == "cuda":
         automatic |= _ON_CUDA_BY_WORKLOAD.get(str(tree.get("workload.name")), {})
-    if isinstance(space := tree.get("search.space"), dict):  # room for each choice, one change at a time
-        automatic["search.trials"] += sum(
-            FIRST_TRIED if leaf.is_a_range else len(leaf.values) for leaf in leaves_of(space)
-        )
+    if isinstance(space := tree.get("search.space"), dict):
+        automatic["search.trials"] += first_trials(list(leaves_of(space)))
     for key, value in automatic.items():
         tree.fill(key, value)
     return {*automatic, "workload.name", "parallel.tp", "backend.name"}

@@ -19,6 +19,7 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
         raise BadInput("workload.path and workload=file go together. Set both, or neither.")
     if (config.draft.name == "eagle3") != (config.draft.path is not None):
         raise BadInput("draft.path and draft=eagle3 go together. Set both, or neither.")
+    _check_draft(config)
     for section, source in (("model", config.model), ("draft", config.draft)):
         if source.revision and not (source.path and not Path(source.path).is_dir()):
             raise BadInput(f"{section}.revision needs a hub id in {section}.path. Name one, or use null.")
@@ -46,12 +47,28 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
         "min_acceptance_rate": (has_draft, "a draft"),
         "min_gsm8k_accuracy": (config.workload.name == "gsm8k", "workload=gsm8k"),
         "min_choice_accuracy": (config.probes.multiple_choice, "a file at probes.multiple_choice"),
+        "min_eval_accuracy": (config.probes.eval, "a file at probes.eval"),
         "min_logit_agreement": (config.probes.logit_requests, "probes.logit_requests above 0"),
-        "reference": (has_draft or config.workload.name == "gsm8k", "a draft or workload=gsm8k"),
+        "reference": (
+            has_draft or config.workload.name == "gsm8k" or config.probes.eval,
+            "a draft or workload=gsm8k, or a file at probes.eval",
+        ),
     }
     for key, (present, what) in needs.items():
         if getattr(gates, key) is not None and not present:
             raise BadInput(f"gates.{key} needs {what}. Add that, or set the gate to null.")
+
+
+def _check_draft(config: Config) -> None:
+    draft = config.draft
+    if draft.schedule and draft.name == "none":
+        raise BadInput("draft.schedule needs a draft. Add draft=ngram or a head in draft.path, or use null.")
+    if draft.min_match > draft.max_match:
+        raise BadInput(
+            f"draft.min_match is above draft.max_match={draft.max_match}. Lower it, or raise that."
+        )
+    if draft.name == "ngram" and draft.layer_ids:
+        raise BadInput("draft.layer_ids is for a head, and draft=ngram has none. Use null.")
 
 
 def _check_backend(config: Config, capabilities: Capabilities) -> None:
@@ -76,12 +93,10 @@ def _check_backend(config: Config, capabilities: Capabilities) -> None:
         raise BadInput(f"{flag} turns off the cache that kv.prefix_cache=true asks for. Remove either.")
     is_supported = {
         "gates.min_choice_accuracy": capabilities.gives_logits,
-        "gates.min_logit_agreement": capabilities.gives_logits,
         "gates.max_memory_gb": capabilities.measures_memory,
         "gates.max_graph_memory_mb": capabilities.measures_memory,
         "gates.max_capture_s": capabilities.times_graphs,
         "probes.multiple_choice": capabilities.gives_logits,
-        "probes.logit_requests": capabilities.gives_logits,
         "cluster.address": capabilities.runs_our_runtime,
         "model.layers": capabilities.takes_our_config,
     }
@@ -90,6 +105,10 @@ def _check_backend(config: Config, capabilities: Capabilities) -> None:
         is_set = value is not None if key.startswith("gates.") else bool(value)
         if is_set and not supported:
             raise BadInput(f"{key} is not supported on a server. Leave it out, or use backend=builtin.")
+    if config.probes.logit_requests and config.model.random_weights and not capabilities.takes_our_config:
+        raise BadInput(
+            "probes.logit_requests: a server's random weights are not ours. Use a checkpoint, or 0."
+        )
     if config.fault != "none" and not capabilities.runs_our_runtime:
         raise BadInput("fault: only the built-in runtime can inject one. Use fault=none, or backend=builtin.")
 

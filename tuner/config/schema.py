@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from servetune.runtime.parallel.layout import Layout
+from servetune.runtime.scheduling.draft_schedule import decode_shapes
 from servetune.tuner.base.fields import AbsolutePath, Frozen, whole
 from servetune.tuner.base.text import flatten
 from servetune.tuner.config.bench_cases import Case
@@ -119,6 +120,12 @@ class Config(Frozen):
     @property
     def processes(self) -> int:
         return sum(role.layout.tp for role in self.placements)
+
+    @property
+    def decode_graphs(self) -> int:
+        """A size takes several if its batches differ in their draft length."""
+        graphs = self.graphs
+        return len(decode_shapes(self.draft.steps, graphs.batch_sizes, graphs.padding, self.engine.max_batch))
 
     @property
     def bench_cases(self) -> dict[str, Case]:

@@ -1,9 +1,10 @@
 """search.space: a tree like the config's, whose leaves are lists of choices or ranges."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,9 +12,13 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.text import as_typed
 
 MOST_CHOICES = 1000
+MOST_SETUPS = 256
 FIRST_TRIED = 4  # of a range's values, before any sampling
 _POINTS_OF_A_RANGE = 33  # if it has no step
 _RANGE_KEYS = {"low", "high", "step", "log"}
+_GROUPS = {"draft": "draft.name", "arm": "arm.name"}
+PRECISION_KEYS = ("model.dtype", "model.quantization", "kv.dtype", "gemm.activations")
+_LAYOUT_KEY = re.compile(r"arm\.name|(parallel|context)\.(tp|ep|attention_dp)")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,25 @@ class Leaf:
     key: str
     values: list[Any]
     is_a_range: bool = False
+
+
+def is_a_precision_flag(text: str) -> bool:
+    """Of an engine. A draft's own precision is none, since it changes no token."""
+    return bool(re.search("dtype|quantiz", text)) and "specul" not in text
+
+
+def setup_kind(key: str, values: Sequence[Any]) -> Literal["precision", "layout"] | None:
+    if key in PRECISION_KEYS or (key.startswith("backend.args.") and is_a_precision_flag(f"{key} {values}")):
+        return "precision"
+    return "layout" if _LAYOUT_KEY.fullmatch(key) else None
+
+
+def first_trials(leaves: Sequence[Leaf]) -> int:
+    """Every precision with every layout, and then each other choice, one change at a time."""
+    setups = [len(leaf.values) for leaf in leaves if setup_kind(leaf.key, leaf.values)]
+    others = (leaf for leaf in leaves if not setup_kind(leaf.key, leaf.values))
+    in_turn = sum(FIRST_TRIED if leaf.is_a_range else len(leaf.values) for leaf in others)
+    return in_turn + (min(math.prod(setups), MOST_SETUPS) if setups else 0)
 
 
 def leaves_of(space: Mapping[str, Any], section: str = "") -> Iterator[Leaf]:
@@ -31,7 +55,7 @@ def leaves_of(space: Mapping[str, Any], section: str = "") -> Iterator[Leaf]:
         elif isinstance(given, Mapping):
             yield Leaf(key, _range(f"search.space.{key}", given), is_a_range=True)
         elif isinstance(given, list | tuple) and 0 < len(given) <= MOST_CHOICES:
-            yield Leaf(key, list(given))
+            yield Leaf(_GROUPS.get(key, key), list(given))
         elif given is not None:
             raise BadInput(
                 f"search.space.{key}: {as_typed(given)[:80]} is not valid. Use a list of 1 to {MOST_CHOICES} "

@@ -135,7 +135,7 @@ class Job(Generic[AnyBackend]):
 
         def measure(on: AnyBackend) -> Measurement | Failure:
             try:
-                on.load_once(trial.loaded_config)
+                (on.load_alone if self.study else on.load_once)(trial.loaded_config)
             except BadInput as refusal:  # the user's own config was loaded before the job began
                 return Failure(str(refusal))
             starts = on.starts

@@ -10,6 +10,7 @@ from typing import Any
 
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.acceptance import breakdown
+from servetune.tuner.analysis.eval_size import small_eval_warnings
 from servetune.tuner.analysis.gates import fixed_gates, gates_against, junit_xml, paired_gates
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
@@ -77,10 +78,10 @@ class Judge:
         """There is one for each of the trial's draft lengths."""
         draft = trial.config.draft
         fixed = [draft.model_copy(update={"length": n, "schedule": None}) for n in sorted(draft.lengths) if n]
-        controls = [self._control(trial, each, backend) for each in (fixed if draft.schedule else [draft])]
+        controls = [self.control(trial, each, backend) for each in (fixed if draft.schedule else [draft])]
         return paired_gates(trial.config.gates, counts_of(run), *controls, scheduled=draft.follows_the_load)
 
-    def _control(self, trial: Trial, draft: DraftConfig, backend: Backend | None) -> tuple[Counts, ...]:
+    def control(self, trial: Trial, draft: DraftConfig, backend: Backend | None = None) -> tuple[Counts, ...]:
         """This draft on the plainest path: one process, no graphs, no reused KV."""
         base = trial.loaded_config
         plainest = base.model_copy(update={"draft": draft}).changed(
@@ -95,6 +96,7 @@ class Judge:
                 "workload.replay": False,
                 "workload.warm_up": max(base.workload.warm_up, 1),
                 "probes.logit_requests": 0,
+                "probes.eval": None,
             }
         )
         key, control = plainest.model_dump_json(), Trial(plainest, base=base)
@@ -145,8 +147,9 @@ class Judge:
                 else "The run has too few requests or rounds"
             )
             job.warn("few_rounds", f"{cause} to test its acceptance against the reference.")
+        job.note(*small_eval_warnings(judged.gates, len(measurement.answers), config.gates.tolerance))
         provisional = not (self.reference and is_tested)
-        reference = Reference.of(config, job.loaded.prompts_digest, measurement, not judged.failed)
+        reference = Reference.of(config, job.loaded, measurement, not judged.failed)
         written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
         if judged.gates:
             written.append(write(config.out / "junit.xml", junit_xml(judged.gates, provisional)))
@@ -202,8 +205,11 @@ def open_judged_job(
             has_its_own = config.backend.sets_speculation or (can.counts_drafts and not can.serves_the_config)
             length = None if has_its_own else config.draft.tokens
             reference.check_comparable(conditions_of(config, loaded.prompts_digest, length))
+            reference.check_eval(loaded.eval_digest)
         return loaded
 
     with open_job(invocation, plan, prepare) as job:
         job.note(*reference.moved_checkpoints(job.config) if reference else ())
+        if reference and reference.eval_digest and not job.loaded.eval_digest:
+            job.note("gates.reference holds an eval, which is not tested without probes.eval.")
         yield job, Judge(job, reference)

@@ -19,6 +19,7 @@ _RUN_FILES = (
     *_SWEEP_FILES,
     RESULT_FILE,
     "outputs.jsonl",
+    "eval-replies.jsonl",
     "best.yaml",
     "as-run.yaml",
     "side-*.yaml",
@@ -28,6 +29,7 @@ _RUN_FILES = (
     "junit.xml",
     "head",
     "head-kv*",
+    "held-out.jsonl",
 )
 _EXPORT_FILES = ("launch.sh", "provenance.json", *(f"{name}*.yaml" for name in EXPORTERS))
 

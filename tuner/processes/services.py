@@ -14,6 +14,7 @@ from servetune.runtime.server.settings import ServerSettings
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.evals import Eval
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.benchmarks import TrainedHead
@@ -43,6 +44,10 @@ class TextService(ABC):
     @abstractmethod
     def conversations(self, config: Config) -> tuple[list[Conversation], tuple[Notice, ...]]:
         """The workload's requests, and notes on them."""
+
+    @abstractmethod
+    def own_eval(self, config: Config) -> Eval | None:
+        """That of probes.eval."""
 
     @abstractmethod
     def encode(self, model: ModelConfig, text: str) -> list[int]: ...

@@ -135,21 +135,21 @@ class Diagnosis:
 
 def _settings(config: Config) -> Iterator[Variant]:
     """Changes that keep the head and the arm."""
-    if config.graphs.batch_sizes:
-        yield Variant("padded or exact", "graphs.padding", {"graphs.padding": not config.graphs.padding})
-    if config.engine.prefill_graphs:
-        yield Variant("prefill graphs", "engine.prefill_graphs", {"engine.prefill_graphs": []})
     draft = config.draft
-    if draft.has_a_head:
-        yield Variant(
-            "draft KV path", "draft.kv", {"draft.kv": "unified" if draft.kv == "separate" else "separate"}
-        )
     if draft.follows_the_load and 0 in draft.lengths:
         unpaused = [[batch, length or 1] for batch, length in draft.steps]
         yield Variant("pauses in drafting", "draft.schedule", {"draft.schedule": unpaused})
     elif draft.follows_the_load:
         yield Variant(
             "draft schedule", "draft.schedule", {"draft.schedule": None, "draft.length": draft.tokens}
+        )
+    if config.graphs.batch_sizes:
+        yield Variant("padded or exact", "graphs.padding", {"graphs.padding": not config.graphs.padding})
+    if config.engine.prefill_graphs:
+        yield Variant("prefill graphs", "engine.prefill_graphs", {"engine.prefill_graphs": []})
+    if draft.has_a_head:
+        yield Variant(
+            "draft KV path", "draft.kv", {"draft.kv": "unified" if draft.kv == "separate" else "separate"}
         )
     if config.kv.prefix_cache:
         yield Variant("prefix cache", "kv.prefix_cache", {"kv.prefix_cache": False})

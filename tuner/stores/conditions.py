@@ -67,7 +67,7 @@ class Conditions:
         own_tiles = None if is_shipped else identity(default.tiles)
         return replace(
             self,
-            prompts=loaded.prompts_digest,
+            prompts=loaded.prompts_digest + (f"+{loaded.eval_digest}" if loaded.eval_digest else ""),
             own_tiles=own_tiles,
             knobs=tuple(knobs),
             measured_with=measured_with,

@@ -20,9 +20,15 @@ class ConversationBuilder:
     """For the prompts of one source, in their order, on which their random tokens and seeds depend."""
 
     def __init__(
-        self, workload: WorkloadConfig, model: TextModel, seed: int, source: str, extras: Mapping[int, Extras]
+        self,
+        workload: WorkloadConfig,
+        model: TextModel,
+        seed: int,
+        source: str,
+        extras: Mapping[int, Extras],
+        cap_key: str = "workload.max_tokens",
     ) -> None:
-        self._workload, self._model, self._extras = workload, model, extras
+        self._workload, self._model, self._extras, self._cap_key = workload, model, extras, cap_key
         self._rng, self._unused, self._sampling = random.Random(seed), Unused(source), workload.sampling
         self._encoder = PromptEncoder(model, source, workload.chat_template)
         self._blocks = HashedBlocks(model.vocab_size, seed, self._unused)
@@ -60,7 +66,7 @@ class ConversationBuilder:
         think_s = workload.think_time_s if prompt.think_s is None else prompt.think_s
         request = with_settings(request, own, model.stop_tokens)
         turn = Turn(request, tuple(parts), think_s, after_opening_s, own, (prompt.source, prompt.number))
-        check_fits(prompt.origin, turn.longest_prompt(earlier), max_tokens, model)
+        check_fits(prompt.origin, turn.longest_prompt(earlier), max_tokens, model, self._cap_key)
         return turn
 
     def _parts(

@@ -59,6 +59,13 @@ def chosen_prompts(workload: WorkloadConfig) -> list[Prompt]:
     return prompts[: workload.requests]
 
 
+def has_made_up_prompts(workload: WorkloadConfig) -> bool:
+    """Some are random tokens, of which only the number is real."""
+    if workload.path:
+        return any(isinstance(prompt.content, int) for prompt in chosen_prompts(workload))
+    return workload.name == "synthetic"
+
+
 def arrival_times(workload: WorkloadConfig, seed: int) -> list[float] | None:
     """None for a closed loop. A file's gaps, or else gamma-distributed ones as in `vllm bench serve`, are
     scaled so that their mean is exactly 1 / rate."""

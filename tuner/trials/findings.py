@@ -25,6 +25,10 @@ class Gate:
         return not self.passed or (self.can_fail and self.reference != 0)
 
     @property
+    def is_of_accuracy(self) -> bool:
+        return self.name.endswith(("accuracy", "agreement"))
+
+    @property
     def drop(self) -> float:
         return 1 - self.value / self.reference if self.reference and self.value is not None else 0.0
 

@@ -121,6 +121,12 @@ class ServerUse:
 
 
 @dataclass(frozen=True)
+class Answer:
+    correct: bool
+    text: str | None = None  # None where an earlier run's mark stands for this one
+
+
+@dataclass(frozen=True)
 class Measurement:
     draft_length: int
     requests: tuple[RequestRecord, ...]
@@ -133,6 +139,7 @@ class Measurement:
     goodput: GoodputConfig
     notes: tuple[Notice, ...] = ()
     server: ServerUse | None = None
+    answers: tuple[Answer, ...] = ()  # to probes.eval, row by row
 
     @property
     def live_limits(self) -> LiveLimits | None:

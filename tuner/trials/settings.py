@@ -26,6 +26,7 @@ class StudyKnob:
     label: str  # in a trial's name, with {} for the value
     cost: Cost
     is_load: bool = False  # it changes the traffic, so only a Pareto front spans its values
+    is_quiet: bool = False  # a trial's name leaves out its default
 
     def is_default(self, value: Any) -> bool:
         return bool(value == frozen(self.default))
@@ -63,6 +64,10 @@ class Settings:
     def __getitem__(self, name: str) -> Any:
         return next(value for knob, value in self.items() if knob.name == name)
 
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        """For a knob that a study may lack."""
+        return next((value for knob, value in self.items() if knob.name == name), otherwise)
+
     def items(self) -> Iterator[tuple[StudyKnob, Any]]:
         return zip(self.knobs, self.values, strict=True)
 
@@ -75,7 +80,9 @@ class Settings:
         return [
             (knob, value)
             for knob, value in self.items()
-            if value is not None and not (isinstance(value, int) and value == 0 == knob.default)
+            if value is not None
+            and not (isinstance(value, int) and value == 0 == knob.default)
+            and not (knob.is_quiet and knob.is_default(value))
         ]
 
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
@@ -117,6 +124,7 @@ class Settings:
             for knob, value in self.items()
             if knob.cost in ("reload", "restart") and not knob.is_default(value)
         }
+        reloads |= {key: value for key, value in self.pinned.items() if not key.startswith("draft.")}
         return Trial(self.applied_to(config), tiles, config.changed(reloads) if reloads else config)
 
     def __str__(self) -> str:

@@ -59,6 +59,7 @@ class Loaded:
     stored_as: str = "none"
     model_type: str | None = None  # as in its config.json
     notes: tuple[Notice, ...] = ()  # on its workload, and on what it cannot do
+    eval_digest: str | None = None
 
     @property
     def weights(self) -> set[Shape]:

@@ -13,6 +13,8 @@ from servetune.runtime.kv.cache import KV_DTYPES
 from servetune.runtime.models.base import Model
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.tuner.analysis.accuracy import matches_gsm8k
+from servetune.tuner.base.identity import identity
+from servetune.tuner.config.precision import precision_of
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.traffic.questions import ChoiceQuestion, QuestionFile, read_choice_questions
@@ -30,7 +32,7 @@ class Probes:
         file = read_choice_questions(path) if path else QuestionFile([], [])
         self._questions = [self._encoded(question) for question in file.questions]
         self.notices = file.notices
-        self._choice_accuracy: float | None = None  # no knob that a trial can turn changes it
+        self._choice_accuracy: dict[str, float] = {}  # by precision
         self._unquantized: Model | None = None
 
     def marked(
@@ -53,13 +55,13 @@ class Probes:
         if config.probes.logit_requests:
             figures |= self._logit_agreement(config, model, gemm, records[: config.probes.logit_requests])
         if config.probes.multiple_choice:
-            if self._choice_accuracy is None:
+            if (precision := identity(precision_of(config))) not in self._choice_accuracy:
                 right = 0
                 for tokens, letters, answer in self._questions:
                     hidden = self._hidden(model, tokens, gemm, kv_dtype)
                     right += model.head(hidden[-1:], gemm)[0, letters].argmax().item() == answer
-                self._choice_accuracy = right / len(self._questions)
-            figures["choice_accuracy"] = self._choice_accuracy
+                self._choice_accuracy[precision] = right / len(self._questions)
+            figures["choice_accuracy"] = self._choice_accuracy[precision]
         return figures
 
     def _logit_agreement(

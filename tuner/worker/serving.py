@@ -8,17 +8,22 @@ from pathlib import Path
 import torch
 
 from servetune.kernels.gemm.routes import Gemm, GemmRoutes, TritonGemm, why_no_triton
+from servetune.runtime.base.notices import Notice
 from servetune.runtime.disaggregated.roles import GenerationRole, Transfers
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.loop import Engine, StepCounts
 from servetune.runtime.kv.geometry import DRAFT, INDEX, TARGET
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.scheduling.draft_schedule import DecodeShape
+from servetune.tuner.analysis.accuracy import marked
+from servetune.tuner.base.identity import identity
+from servetune.tuner.config.precision import precision_of
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import ModelConfig
 from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import ServingService
 from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.evals import Eval
 from servetune.tuner.traffic.workloads import (
     arrival_times,
     conversations_and_notices,
@@ -26,11 +31,12 @@ from servetune.tuner.traffic.workloads import (
     warm_up_of,
 )
 from servetune.tuner.trials.failure import Failure
-from servetune.tuner.trials.measurement import GemmUse, KVUse, Measurement, Steps
+from servetune.tuner.trials.measurement import Answer, GemmUse, KVUse, Measurement, Steps
 from servetune.tuner.trials.timings import SizeCost
 from servetune.tuner.trials.trial import Loaded, Progress, Trial
 from servetune.tuner.worker.clients import run_clients, unapplied_settings
 from servetune.tuner.worker.device import environment_of
+from servetune.tuner.worker.own_eval import eval_of
 from servetune.tuner.worker.probes import Probes
 from servetune.tuner.worker.rank import Rank
 from servetune.tuner.worker.rank_group import RankGroup
@@ -81,7 +87,8 @@ class Serving:
             config.workload, self._source, config.seed
         )
         self._demand = _demand_of(self._conversations)
-        self._probes = Probes(config, report)
+        self._probes, self._eval = Probes(config, report), eval_of(config, self._source)
+        self._marks: dict[str, tuple[Answer, ...]] = {}  # by precision, since nothing else changes them
         self._roles = Roles(config, role_specs(config, self._demand), report, loaded)
         self.ranks = self._roles.ranks
 
@@ -91,6 +98,8 @@ class Serving:
             *self._workload_notices,
             *unapplied_settings(self._conversations, source.tokenizer is not None),
             *self._probes.notices,
+            *(self._eval.notices if self._eval else ()),
+            *(unapplied_settings(self._eval.conversations, has_tokenizer=True) if self._eval else ()),
             *source.warnings(),
             *self._roles.warnings(config, self._demand.context),
         ]
@@ -101,6 +110,7 @@ class Serving:
             source.stored_as,
             source.model_type,
             tuple(notes),
+            self._eval.digest if self._eval else None,
         )
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
@@ -138,17 +148,35 @@ class Serving:
         if config.probes.logit_requests or config.probes.multiple_choice:
             probed, gemm = records[: config.probes.logit_requests], specs.decoding.gemm
             figures |= self.ranks.on_all(call_of(Rank.probe, config, gemm, probed))
+        kv_use = _kv_use(engine, capacity)
+        del server, engine  # the eval builds another
+        answers, notes = self._answers(self._eval, trial) if self._eval and config.probes.eval else ((), [])
         return Measurement(
             trial.config.draft.tokens,
             self._probes.marked(records, self._conversations),
             Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions, by_tokens),
             gemm_use,
-            _kv_use(engine, capacity),
+            kv_use,
             environment_of(config.device),
             figures,
             gpus=len(config.gpus),
             goodput=config.goodput,
+            notes=tuple(notes),
+            answers=answers,
         )
+
+    def _answers(self, own_eval: Eval, trial: Trial) -> tuple[tuple[Answer, ...], list[Notice]]:
+        """On an engine of its own, so that its lengths have no part in the timed one's sizes."""
+        config, precision = trial.config, identity(precision_of(trial.config))
+        if precision in self._marks:
+            return self._marks[precision], []
+        conversations, decode = own_eval.conversations, self._source.decode
+        specs = role_specs(config.changed({"kv.pages": None}), _demand_of(conversations), trial.tiles)
+        with self._roles.serving(config, specs) as (server, _, _):
+            records = run_clients(server, conversations, config.engine.max_batch, self._report, decode=decode)
+        answers, notes = marked(own_eval, records, decode([r.output_token_ids for r in records]) or ())
+        self._marks[precision] = tuple(Answer(answer.correct) for answer in answers)
+        return answers, notes
 
     def size_costs(self, trial: Trial) -> dict[int, SizeCost]:
         rows = max(trial.config.graphs.batch_sizes)

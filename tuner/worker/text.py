@@ -12,8 +12,10 @@ from servetune.tuner.config.sections.serving import DraftConfig, ModelConfig
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import TextService
 from servetune.tuner.traffic.conversation import Conversation
+from servetune.tuner.traffic.evals import Eval
 from servetune.tuner.traffic.workloads import conversations_and_notices
 from servetune.tuner.trials.trial import Checkpoint
+from servetune.tuner.worker.own_eval import eval_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Texts(TextService):
         model = self.open_model(config.model)
         conversations, notices = conversations_and_notices(config.workload, model, config.seed)
         return conversations, (*notices, *model.warnings())
+
+    def own_eval(self, config: Config) -> Eval | None:
+        return eval_of(config, self.open_model(config.model))
 
     def encode(self, model: ModelConfig, text: str) -> list[int]:
         tokenizer = self.open_model(model).tokenizer

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import cycle
+from typing import get_args
 
-from servetune.dashboards.base.chart import Axis, Chart, Plot, Point, Series
+from servetune.dashboards.base.chart import Axis, Chart, Colour, Plot, Point, Series
 from servetune.dashboards.base.numbers import counted, figure, label_of
+from servetune.dashboards.pages.tune.precision import precision_chart
 from servetune.dashboards.pages.tune.trials import in_a_sentence, named_trials
 from servetune.dashboards.sections.charts import batches_chart, serving_charts, tiles_chart
 from servetune.dashboards.sections.front import Contender, front_chart
 from servetune.tuner.trials.results.tuning import DEFAULT_TRIAL, ScoredTrial, TuneResult
+from servetune.tuner.trials.settings import as_shown
 
 _ON_OUR_RUNTIME = " Measured on the built-in runtime."
 
@@ -19,6 +23,8 @@ def charts_of(result: TuneResult) -> Iterator[Chart]:
     if not result.steps and result.environment.shortlist:
         remark = "Counted on the built-in runtime, under the default config."
         yield from batches_chart(result.graphs.histogram, result.served_config.graphs, remark)
+    yield from precision_chart(result)
+    yield from _schedule(result)
     yield from tiles_chart(result.tiles, result.copy_gb_s)
     current = {name: trial for name, trial in named_trials(result).items() if not trial.stale}
     scored = {name: trial for name, trial in current.items() if isinstance(trial, ScoredTrial)}
@@ -28,6 +34,24 @@ def charts_of(result: TuneResult) -> Iterator[Chart]:
     yield _history(result, scored, len(current) - len(scored))
     if result.importance:
         yield _importance(result, len(scored))
+
+
+def _schedule(result: TuneResult) -> Iterator[Chart]:
+    found = result.schedule
+    if not found:
+        return
+    series = []
+    for (length, tokens), colour in zip(found.tokens_per_step.items(), cycle(get_args(Colour))):
+        name, plain = counted(length, "draft"), found.step_ms[0]
+        gains = {size: tokens * plain[size] / ms for size, ms in found.step_ms[length].items()}
+        points = [
+            Point(size, gain, f"{name} at batch {size}: {gain:.2f} times") for size, gain in gains.items()
+        ]
+        series.append(Series(name, "dot", colour, points, is_joined=True))
+    proposed = f"It proposed {as_shown(found.proposed)}." if found.proposed else "Drafting pays at no batch."
+    caption = f"The solver's model for draft {found.draft}, from measured steps and acceptance. {proposed}"
+    axes = Axis("batch", "log"), Axis("decoding speed over that with no drafts", from_zero=True)
+    yield Chart("Draft length by batch", caption, [Plot(*axes, series)])
 
 
 def _front(result: TuneResult, trials: Mapping[str, ScoredTrial]) -> Iterator[Chart]:

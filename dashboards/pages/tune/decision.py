@@ -7,6 +7,7 @@ from pathlib import Path
 
 from servetune.dashboards.base.numbers import counted, with_interval
 from servetune.dashboards.base.page import Decision, Step
+from servetune.dashboards.pages.tune.precision import cost_of_the_gate
 from servetune.dashboards.pages.tune.trials import in_a_sentence, settings_text
 from servetune.dashboards.sections.commands import (
     SavedConfig,
@@ -31,7 +32,12 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
         return _infeasible(result, folder)
     confirmation = result.confirmation
     grounds = [_why(result), _in_best_yaml(result), *([_gain(result, confirmation)] if confirmation else [])]
-    grounds += [*_changes(result), *_light_load(result), tally(result.gates, result.provisional)]
+    grounds += [
+        *cost_of_the_gate(result),
+        *_changes(result),
+        *_light_load(result),
+        tally(result.gates, result.provisional),
+    ]
     grounds += _front(result)
     best = SavedConfig(folder, "best", result.config)
     if result.environment.fault:
@@ -81,7 +87,8 @@ def _in_best_yaml(result: TuneResult) -> str:
 def _gain(result: TuneResult, confirmation: Confirmation) -> str:
     pairs = f"{len(confirmation.tuned.repeats)} interleaved pairs of fresh runs"
     if starts := confirmation.tuned.starts:
-        pairs = f"{len(confirmation.tuned.repeats)} runs of each, on {starts} fresh starts of each server"
+        fresh = "loads of each one's weights" if result.ran_on_our_runtime else "starts of each server"
+        pairs = f"{len(confirmation.tuned.repeats)} runs of each, on {starts} fresh {fresh}"
     for side in (confirmation.default, confirmation.tuned):
         if not side.metrics[result.objective[0]]:
             name = in_a_sentence(side.name)

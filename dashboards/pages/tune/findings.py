@@ -8,6 +8,7 @@ from servetune.dashboards.base.numbers import METRICS, counted, figure, label_of
 from servetune.dashboards.base.page import Cell, Findings, Row, Section, Table
 from servetune.dashboards.pages.tune.charts import charts_of
 from servetune.dashboards.pages.tune.decision import decision_of
+from servetune.dashboards.pages.tune.precision import precision_section
 from servetune.dashboards.pages.tune.trials import (
     contest_arms,
     in_a_sentence,
@@ -23,6 +24,7 @@ from servetune.tuner.trials.findings import BindingLimit, Gate
 from servetune.tuner.trials.results.tuning import Confirmation, TuneResult
 from servetune.tuner.trials.settings import as_shown
 
+_MOST_LEFT_OUT = 20
 _MOST_TRIALS = 200  # in the page's table; result.json has them all
 
 
@@ -32,11 +34,13 @@ def findings(result: TuneResult, folder: Path) -> Findings:
     sections = [
         Section("Contenders", [arms_table("trial", arms)], leads=True, in_terminal=False),
         *([_limits(binding)] if binding else []),
+        *precision_section(result),
         *_front(result),
         _contest(result, contest) if contest else metrics_section(result.metrics, f"Metrics of {described}"),
         *gates_section(result.gates, f"Gates of {described}"),
         *runtime_section(result, f"What ran for {described}"),
         *_suspects(result),
+        *_left_out(result),
         *_trials(result, [arm.name for arm in arms]),
     ]
     context = shared_context([(result, arm.config) for arm in arms if arm.config])
@@ -108,6 +112,13 @@ def _suspects(result: TuneResult) -> Iterator[Section]:
         )
 
 
+def _left_out(result: TuneResult) -> Iterator[Section]:
+    lines = [f"{settings_text(result, each)}: {each.failure}." for each in result.refused]
+    more = [f"result.json lists {len(lines) - _MOST_LEFT_OUT} more."] if len(lines) > _MOST_LEFT_OUT else []
+    if lines:
+        yield Section("Left out before loading", [*lines[:_MOST_LEFT_OUT], *more])
+
+
 def _trials(result: TuneResult, contenders: Sequence[str]) -> Iterator[Section]:
     trials = named_trials(result)
     listed = [name for number, name in enumerate(trials) if number < _MOST_TRIALS or name in contenders]
@@ -125,10 +136,6 @@ def _trials(result: TuneResult, contenders: Sequence[str]) -> Iterator[Section]:
             f"The study started its server {counted(result.server_starts, 'time')}. A trial on a server that "
             "was changed live is an estimate."
         )
-    remarks += [
-        f"Refused by the engine, for {settings_text(result, each)}: {each.failure}."
-        for each in result.refused
-    ]
     if stale := sum(bool(trial.stale) for trial in trials.values()):
         remarks.append(
             f"Stale: {counted(stale, 'trial')} measured with other code, with no part in the verdict."

@@ -75,10 +75,11 @@ def test_tune_logs_every_trial_and_its_best_config_runs_after_a_move(
     children = [run for run in runs if run.data.tags.get("stage") in ("default", "serving", "confirm")]
     assert len(children) == 4 + any(found["kept"] for found in stored["tiles"]) + 2 * 2
     assert {run.info.status for run in runs} == {"FINISHED"}
+    of_drafts = {"acceptance_length", "acceptance_rate", "draft_kv_bytes_per_token"}  # n-grams are tried too
     for child in children:
         assert child.data.tags["mlflow.parentRunId"] == stored["mlflow_run_id"]
         assert child.data.tags["environment.device"] == stored["environment"]["device"]
-        assert set(child.data.metrics) == METRICS | {"gsm8k_accuracy"}
+        assert set(child.data.metrics) - of_drafts == METRICS | {"gsm8k_accuracy"}
         assert child.data.params["model.quantization"] == "mxfp8"
     storage = sqlite_url(Path("servetune-home/studies.db").resolve())
     assert (

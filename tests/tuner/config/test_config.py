@@ -60,7 +60,7 @@ CONF = files("servetune.conf")
         (["backend=vllm", "backend.version=0.9"], ["backend.version: vLLM 0.9 is too old"]),
         (["backend=vllm", "arm=disaggregated"], ["no disaggregated roles", "backend.url"]),
         (["backend=vllm", "gates.max_memory_gb=3"], ["gates.max_memory_gb is not supported on a server"]),
-        (["backend=vllm", "gates.min_logit_agreement=0"], ["gates.min_logit_agreement is not supported"]),
+        (["backend=vllm", "gates.min_choice_accuracy=0"], ["gates.min_choice_accuracy is not supported"]),
         (["backend=sglang", "fault=drop_draft_kv"], ["fault: only the built-in runtime"]),
         (["graphs=3"], ["graphs"]),
         (["~graphs.padding"], ["graphs.padding is missing"]),

@@ -30,14 +30,14 @@ def test_an_export_starts_from_its_own_files_and_holds_every_knob(name, arm, mod
         assert subprocess.run(["bash", "-n", script], check=False).returncode == 0
 
     def programs(config):
-        return export_for(
-            exporter, Deployment(config, Head("org/head", None), "none"), exporter.newest
-        ).programs
+        head = Head("org/head", None) if config.draft.has_a_head else None
+        return export_for(exporter, Deployment(config, head, "none"), exporter.newest).programs
 
     (config,) = configs(f"arm={arm}", "draft.path=org/head", device="cuda")
     default = default_settings(config)
+    not_numbers = {"prefill_graphs": [64, 1024], "draft": "ngram", "draft_schedule": [[4, 5], [64, 2]]}
     others = [
-        default.with_values({knob.name: [64, 1024] if knob.name == "prefill_graphs" else 2 * value or True})
+        default.with_values({knob.name: not_numbers.get(knob.name) or 2 * value or True})
         for knob, value in default.items()
         if not knob.is_load
     ]

@@ -34,6 +34,7 @@ def test_only_the_given_keys_are_searched_and_the_winner_runs_again(modelled, re
         "+search.space.engine.max_batch={low:2,high:40}",
         "+search.space.kv.dtype=[auto,fp8]",
     ]
+    modelled.set(precisions={"none": (1, 0.99)})
     modelled(
         "tune",
         "graphs.batch_sizes=[64]",
@@ -41,6 +42,7 @@ def test_only_the_given_keys_are_searched_and_the_winner_runs_again(modelled, re
         "search.only_space=true",
         *QUICK,
         "search.trials=9",
+        "gates.min_logit_agreement=0.95",
         "out=run",
     )
     found, saved = result("run"), yaml.safe_load(Path("run/best.yaml").read_text())
@@ -48,7 +50,6 @@ def test_only_the_given_keys_are_searched_and_the_winner_runs_again(modelled, re
     assert {2, 40} <= {trial["max_batch"] for trial in found["trials"]}
     assert {str(trial["graphs"]["batch_sizes"]) for trial in found["trials"]} == {"[64]", "[3, 6, 9, 12]"}
     assert (found["verdict"], saved["graphs"]["batch_sizes"]) == ("improved", [3, 6, 9, 12])
-    assert ("precision_untested" in str(found["warnings"])) == (saved["kv"]["dtype"] == "fp8")
     assert servetune("measure", "--config-dir", "run", "--config-name", "best").code == 0
 
 

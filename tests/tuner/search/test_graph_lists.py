@@ -109,7 +109,9 @@ def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(samp
     search = search_of(config, {1: 2, 2: 9, 3: 4, 4: 50})
     assert search.choices == {
         "concurrency": [6],
+        "draft": ["gqa", "ngram", "none"],
         "draft_length": [2, 3, 4, 5],
+        "draft_schedule": [None],  # it is solved for
         "prefill_chunk": [512, 2048],  # 8192 would run as 2048 does
         "max_batch": [2, 4, 6],
         "prefix_cache": [False],  # the prompts share nothing
@@ -127,9 +129,8 @@ def test_every_sampled_trial_is_new_keeps_the_limits_and_covers_its_batches(samp
 
 
 def test_a_small_space_runs_out(configs):
-    (config,) = configs(
-        "draft=none", "workload.concurrency=2", "search.max_batches=[]", "search.paddings=[true]"
-    )
+    small = ["workload.concurrency=2", "search.max_batches=[]", "search.paddings=[true]"]
+    (config,) = configs("draft=none", "workload=synthetic", *small)
     study = Study(search_of(config, {1: 3, 2: 3}).space, ["maximize"], "tpe", seed=0)
     assert sorted(knobs.batch_sizes for knobs in iter(study.ask, None)) == [(1, 2), (2,)]
 

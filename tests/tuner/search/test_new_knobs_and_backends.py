@@ -73,9 +73,8 @@ def test_tune_finds_reports_and_exports_the_best_values(declared, formula, serve
         32,
         "mxfp8",
     )
-    assert {trial.get("failure") for trial in found["trials"] if trial["precision"] == "nvfp4"} == {
-        "no NVFP4 here"
-    }
+    assert "no NVFP4 here" in outcome.stderr
+    assert "nvfp4" not in {trial["precision"] for trial in found["trials"]}
     assert (formula.loads.count("none"), formula.loads.count("mxfp8")) == (1, 1)
     assert len({(config.kv.dtype, config.graphs, config.engine) for config in formula.configs}) == 1
     best = yaml.safe_load(Path("run/best.yaml").read_text())
@@ -108,7 +107,8 @@ def test_what_a_backend_does_not_declare_is_refused(formula, servetune):
 def test_our_own_runtime_runs_each_new_value(declared, servetune, checkpoints, result):
     small = [f"model.path={checkpoints('llama')}", "workload.max_tokens=4", "workload.requests=2"]
     only_new = ["search.max_batches=[]", "search.prefill_chunks=[]", "search.prune=false"]
-    outcome = servetune("tune", *small, *only_new, "search.trials=10", "search.confirm_repeats=2", "out=run")
+    small += ["workload=synthetic", "workload.prompt_tokens=8"]
+    outcome = servetune("tune", *small, *only_new, "search.trials=12", "search.confirm_repeats=2", "out=run")
     assert outcome.code == 0, outcome.stderr
     measured = [trial for trial in result("run")["trials"] if "metrics" in trial]
     assert {trial["page_size"] for trial in measured} == {8, 16, 32, 64}

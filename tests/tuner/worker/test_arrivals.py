@@ -92,7 +92,7 @@ def test_gaps_between_arrivals_are_gamma_distributed(burstiness, configs):
 def metrics_of(requests, **limits):
     goodput = GoodputConfig(**dict.fromkeys(GoodputConfig.model_fields) | limits)
     facts = {"draft_length": 0, "figures": {}, "gpus": 2, "kv": None, "is_of_a_server": False}
-    return derive(SimpleNamespace(requests=requests, goodput=goodput, **facts))
+    return derive(SimpleNamespace(requests=requests, goodput=goodput, answers=(), **facts))
 
 
 def test_metrics_follow_vllm_bench_serve():

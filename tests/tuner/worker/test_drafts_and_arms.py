@@ -125,6 +125,20 @@ def test_diagnose_names_the_cause(fault, conditions, remedy, tiny, servetune, re
     assert found["cause"] == (conditions[0] if conditions else None)
 
 
+def test_a_gate_and_diagnose_see_drafts_that_resume_on_blank_kv(tiny, servetune, result):
+    rows = ({"prompt_token_ids": p, "max_tokens": TOKENS if n else 12} for n, p in enumerate(PROMPTS))
+    Path("p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    paused = [*tiny, "draft.schedule=[[9,3],[64,0]]", "workload.concurrency=10"]  # until the short one ends
+    assert servetune("measure", *paused, "out=first").code == 0
+    assert servetune("measure", *paused, "gates.reference=first", "kv.page_size=8", "out=same").code == 0
+    assert "acceptance_length/resumed" in {gate["name"] for gate in result("same")["gates"]}
+    broken = [*paused, "fault=paused_draft_kv"]
+    assert servetune("measure", *broken, "gates.reference=first", "out=broken").code == 3
+    assert "acceptance_length/resumed" in {g["name"] for g in result("broken")["gates"] if not g["passed"]}
+    assert servetune("diagnose", *broken, "out=found").code == 0
+    assert result("found")["cause"] == "draft.schedule"
+
+
 def test_tune_steers_clear_of_a_fault_that_it_is_not_told_of(tiny, servetune, result):
     outcome = servetune("tune", *tiny, *COLLAPSE, "search.confirm_repeats=2", "out=o")
     assert outcome.code == 0, outcome.stderr

@@ -24,6 +24,7 @@ from servetune.tuner.backends.servers.endpoint import Endpoint, ServerFault, con
 from servetune.tuner.backends.servers.flag_check import FlagCheck, flag_names
 from servetune.tuner.backends.servers.launch import check_startable, version_to_start
 from servetune.tuner.backends.servers.measuring import measure_server
+from servetune.tuner.backends.servers.probes import ServerProbes, unquantized_answers
 from servetune.tuner.backends.servers.readiness import check_running, served_name, until_ready
 from servetune.tuner.backends.servers.started import StartedServers
 from servetune.tuner.config.capabilities import Capabilities
@@ -59,6 +60,8 @@ class ServerBackend(Backend):
         self._held = ExitStack()
         self._text = self._held.enter_context(closing(Worker(config.kernel_cache, TEXT_MODULE)))
         self._workloads: dict[str, list[Conversation]] = {}  # by the config that was loaded
+        self._probes: dict[str, ServerProbes] = {}  # by the config that was loaded
+        self._wanted_device = wanted_device
         self._clients = self._held.enter_context(closing(ClientPool()))
         self._servers = self._held.enter_context(StartedServers(self._deployment))
         self._flag_checks: dict[object, FlagCheck] = {}  # by what starts the engine
@@ -93,6 +96,8 @@ class ServerBackend(Backend):
         self._flag_check(config).check_names(section, flag_names(self._deployment(config)))
 
     def refusal(self, config: Config) -> str | None:
+        if 0 < len(self._gpus) <= max(config.gpus):
+            return f"it needs {max(config.gpus) + 1} GPUs, and {len(self._gpus)} are visible"
         return self._flag_check(config).refusal(self._deployment(config))
 
     def graph_tokens(self, config: Config) -> int | None:
@@ -126,6 +131,11 @@ class ServerBackend(Backend):
         self._workloads[config.model_dump_json()] = conversations
         dialect = DIALECTS[config.backend.name]
         notes = (*notes, *_on_row_settings(conversations, dialect))
+        own_eval = self._ask(call_of(TextService.own_eval, config))
+        if own_eval:
+            notes = (*notes, *own_eval.notices, *_on_row_settings(own_eval.conversations, dialect))
+        expected = unquantized_answers(config, self._wanted_device) if config.probes.logit_requests else ()
+        self._probes[config.model_dump_json()] = ServerProbes(own_eval, expected)
         caveats = unsalted_note(config, dialect) if config.backend.url else self._export(config).caveats
         head = None if config.backend.url else self._deployment(config).head
         longest = max(each.longest for each in conversations)
@@ -136,6 +146,7 @@ class ServerBackend(Backend):
             stored_as=checkpoint.stored_as,
             model_type=checkpoint.model_type,
             notes=(*notes, _NO_INSIGHT if self.capabilities.counts_drafts else _NO_COUNTS, *caveats),
+            eval_digest=own_eval.digest if own_eval else None,
         )
 
     def cannot_vary(self, first: Config, other: Config) -> str | None:
@@ -156,6 +167,8 @@ class ServerBackend(Backend):
         self, trial: Trial, progress: Progress, give_up_after_s: float = math.inf
     ) -> Measurement | Failure:
         backend = trial.config.backend
+        if not trial.config.gpus <= trial.loaded_config.gpus:
+            self.lock_gpus(trial.config)
 
         async def on(endpoint: Endpoint) -> Measurement | Failure:
             return await self._measure(trial, endpoint, progress, give_up_after_s)
@@ -182,10 +195,13 @@ class ServerBackend(Backend):
         versions = self.environment.versions | ({engine: version} if version else {})
         environment = replace(self.environment, backend=engine, versions=versions)
         clients = Clients(endpoint, name, config, partial(self._encode, config.model))
-        conversations = self._workloads[trial.loaded_config.model_dump_json()]
-        return await measure_server(
-            self._clients, clients, conversations, environment, progress, give_up_after_s
+        loaded = trial.loaded_config.model_dump_json()
+        outcome = await measure_server(
+            self._clients, clients, self._workloads[loaded], environment, progress, give_up_after_s
         )
+        if isinstance(outcome, Failure):
+            return outcome
+        return await self._probes[loaded].added_to(outcome, self._clients, clients)
 
     def _export(self, config: Config) -> Export:
         return export_for(EXPORTERS[config.backend.name], self._deployment(config), version_to_start(config))
@@ -193,7 +209,7 @@ class ServerBackend(Backend):
     def _deployment(self, config: Config) -> Deployment:
         draft = config.draft
         is_ours = EXPORTERS[config.backend.name].is_ours
-        key = config.model.path, draft.name, draft.path, draft.layer_ids, is_ours
+        key = config.model.path, draft.name, draft.path, draft.layer_ids, bool(draft.tokens), is_ours
         checkpoint = self._checkpoints[config.model.path]
         if key not in self._heads:
             folder = Path(self._held.enter_context(TemporaryDirectory(prefix="servetune-")), "head")

@@ -18,7 +18,8 @@ from servetune.tuner.backends.servers.dialects import Counters, Dialect
 from servetune.tuner.backends.servers.reply import Reply, Unanswered
 from servetune.tuner.base.secrets import masked
 
-_SHORT_CALL = aiohttp.ClientTimeout(total=30)
+_SHORT_CALL_S = 30
+_SHORT_CALL = aiohttp.ClientTimeout(_SHORT_CALL_S)
 _LONGEST_LINE = 1 << 24  # a first chunk may echo the whole prompt
 _LONGEST_REASON = 200
 _WAIT_FOR_DONE_S, _WAIT_AFTER_DONE_S = 2.0, 0.003
@@ -40,13 +41,21 @@ class Endpoint:
         """The status, and the body if it is JSON."""
         return await self._call("GET", path)
 
-    async def post(self, path: str, body: object, headers: Mapping[str, str]) -> tuple[int, Any]:
-        return await self._call("POST", path, json=body, headers=headers)
+    async def post(
+        self, path: str, body: object, headers: Mapping[str, str], timeout_s: float = _SHORT_CALL_S
+    ) -> tuple[int, Any]:
+        return await self._call("POST", path, timeout_s, json=body, headers=headers)
 
-    async def _call(self, method: str, path: str, **options: Any) -> tuple[int, Any]:
+    async def _call(
+        self, method: str, path: str, timeout_s: float = _SHORT_CALL_S, **options: Any
+    ) -> tuple[int, Any]:
         try:
             async with self.session.request(
-                method, self.url + path, timeout=_SHORT_CALL, allow_redirects=False, **options
+                method,
+                self.url + path,
+                timeout=aiohttp.ClientTimeout(timeout_s),
+                allow_redirects=False,
+                **options,
             ) as response:
                 is_json = response.content_type == "application/json" and await response.read()
                 return response.status, await response.json() if is_json else None

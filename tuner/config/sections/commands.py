@@ -53,6 +53,8 @@ class TrainConfig(Frozen):
     epochs: int = whole(1, 10_000)
     batch_tokens: int = whole(16, 1 << 20)
     learning_rate: float = number("a number above 0", gt=0)
+    holdout: float = number("a number from 0 to 0.5", ge=0, le=0.5)
+    checkpoint_s: float = number("seconds above 0", gt=0)
     timeout_s: float | None = number("seconds above 0, or null", gt=0)
 
 

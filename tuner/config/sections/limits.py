@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from servetune.tuner.base.fields import AbsolutePath, Frozen, Limit, Share, number, whole
+from servetune.tuner.traffic.scorers import ScorerName
 from servetune.tuner.traffic.settings import MAX_REQUESTS
 
 
@@ -19,6 +20,9 @@ class GoodputConfig(Frozen):
 class ProbesConfig(Frozen):
     logit_requests: int = whole(0, MAX_REQUESTS)
     multiple_choice: AbsolutePath | None = Field(description="the path of a CSV or JSON Lines file, or null")
+    eval: AbsolutePath | None = Field(description="the path of a file of prompts and answers, or null")
+    scorer: ScorerName
+    eval_max_tokens: int = whole(1, 1 << 24)
 
 
 class GatesConfig(Frozen):
@@ -26,6 +30,7 @@ class GatesConfig(Frozen):
     min_acceptance_rate: Share
     min_gsm8k_accuracy: Share
     min_choice_accuracy: Share
+    min_eval_accuracy: Share
     min_logit_agreement: Share
     max_ttft_ms_p50: Limit
     max_ttft_ms_p99: Limit

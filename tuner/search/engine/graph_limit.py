@@ -27,7 +27,7 @@ def with_its_servers_graphs(
     own, servers = backend.graph_tokens(settings.applied_to(config)), backend.graph_tokens(server.config)
     if not (own and servers and own < servers):
         return settings
-    pinned = replace(settings, pinned={f"backend.args.{_FLAG}": servers})
+    pinned = replace(settings, pinned={**settings.pinned, f"backend.args.{_FLAG}": servers})
     # It refuses the flag beside a list of sizes, and a low token budget overrules it.
     has_an_effect = (backend.graph_tokens(pinned.applied_to(config)) or 0) > own
     return pinned if has_an_effect else settings

@@ -8,8 +8,10 @@ from typing import Any
 
 from servetune.tuner.backends.servers.launch import version_to_start
 from servetune.tuner.config.schema import Config
-from servetune.tuner.exports.deployment import release
+from servetune.tuner.exports.deployment import Deployment, release
+from servetune.tuner.exports.engines import EXPORTERS
 from servetune.tuner.search.serving.knobs import KNOBS, Knob
+from servetune.tuner.search.serving.speculation import DRAFT, SCHEDULE
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Settings
 from servetune.vllm_plugin.limits import DRAFT_LENGTH, LONG_PREFILL, SEQUENCES, TOKENS
@@ -80,6 +82,30 @@ def _draft_lengths(flag: str) -> Values:
     return values
 
 
+def _schedules(length: int, baseline: Measurement) -> list[list[list[int]]]:
+    """An engine tells no step's cost. So these draft less, or nothing, in the upper half of the load."""
+    most = busiest(baseline)
+    return [[[most // 2, length], [most, fewer]] for fewer in (1, 0) if fewer < length and most > 1]
+
+
+def _our_schedules(config: Config, baseline: Measurement) -> Iterable[Any]:
+    if config.gates.reference or config.draft.schedule or not config.search.draft_lengths:
+        return ()
+    exporter, version = EXPORTERS[config.backend.name], version_to_start(config)
+    return [
+        schedule
+        for schedule in _schedules(config.draft.tokens, baseline)
+        for scheduled in [config.changed({"draft.schedule": schedule})]
+        if not exporter.why_no_schedule(Deployment(scheduled, None, "none"), version)
+    ]
+
+
+def _vllm_schedules(config: Config, baseline: Measurement) -> Iterable[Any]:
+    is_free = any(_draft_lengths(DRAFT_LENGTH)(config, baseline)) and not config.backend.schedules_drafts
+    schedules = _schedules(baseline.draft_length, baseline) if is_free else []
+    return [[[1, last, first], [last + 1, most, later]] for (last, first), (most, later) in schedules]
+
+
 def _decode_sizes(baseline: Measurement) -> list[int]:
     """Twice as dense as the engines' lists, up to the batches that the workload reaches."""
     most = min(busiest(baseline), 512)
@@ -133,6 +159,7 @@ def _graph_lists(config: Config, baseline: Measurement) -> Iterable[list[int]]:
 
 
 _CLIENTS = next(knob for knob in KNOBS if knob.is_load)
+_DRAFT = next(replace(knob, cost="restart") for knob in KNOBS if knob.name == DRAFT)
 _OUR_GEMM = Knob(GEMM_KNOB, f"backend.env.{GEMM_VARIABLE}", _our_gemm, "restart", GEMM_VARIABLE)
 # The names of the first three are those that a result has for our own runtime's knobs.
 _OF_THE_STOCK_ENGINE = {
@@ -140,6 +167,7 @@ _OF_THE_STOCK_ENGINE = {
         _flag(BUDGET_KNOB, TOKENS, _token_budgets),
         _flag("max_batch", SEQUENCES, _batch_limits),
         _flag("draft_length", DRAFT_LENGTH, _draft_lengths(DRAFT_LENGTH)),
+        _flag(SCHEDULE, "speculative-config.num_speculative_tokens_per_batch_size", _vllm_schedules),
         _flag("graph_sizes", "compilation-config", _vllm_graphs),
     ],
     "sglang": [
@@ -169,7 +197,11 @@ _OF_THE_STOCK_ENGINE = {
     ],
 }
 _OF_OUR_CONFIG = [
-    *(replace(knob, cost="restart") for knob in KNOBS if not knob.is_load and knob.name != "prefill_graphs"),
+    *(
+        replace(knob, cost="restart", values=_our_schedules if knob.name == SCHEDULE else knob.values)
+        for knob in KNOBS
+        if not knob.is_load and knob.name != "prefill_graphs"
+    ),
     Knob("graph_sizes", "graphs.batch_sizes", _graph_lists, "restart", "graph sizes"),
     Knob(
         "padding",
@@ -184,5 +216,6 @@ _UNDER_EITHER_BASE = {"vllm": [_flag(THRESHOLD_KNOB, LONG_PREFILL, _long_prefill
 
 def engine_knobs(config: Config) -> list[Knob]:
     engine = config.backend.name
-    of_its_base = _OF_THE_STOCK_ENGINE.get(engine, []) if config.backend.base == "stock" else _OF_OUR_CONFIG
+    of_stock = [*_OF_THE_STOCK_ENGINE.get(engine, []), _DRAFT]
+    of_its_base = of_stock if config.backend.base == "stock" else _OF_OUR_CONFIG
     return [*of_its_base[:1], *_UNDER_EITHER_BASE.get(engine, []), *of_its_base[1:], _CLIENTS]

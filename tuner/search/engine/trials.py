@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import chain, filterfalse
 from typing import Any
 
-from servetune.tuner.base.console import say
 from servetune.tuner.search.engine.gemm import OurGemm
 from servetune.tuner.search.engine.graph_limit import with_its_servers_graphs
 from servetune.tuner.search.engine.knobs import THRESHOLD_KNOB, has_an_idle_threshold
 from servetune.tuner.search.engine.starts import Starts
 from servetune.tuner.search.engine.ties import simplest_first
+from servetune.tuner.search.serving.speculation import one_change
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.trials import ServingSearch
 from servetune.tuner.trials.failure import Failure
@@ -38,13 +38,14 @@ class EngineSearch(ServingSearch):
             chain(self._on_the_baselines_server(), self._other_starts(), self._around_the_best()),
         )
         while len(self.outcomes) < job.config.search.trials and job.budget_spent() < 1:
-            settings = next((each for each in plan if self._is_open(each)), None)
+            settings = next((each for each in map(self.setups.resolved, plan) if self._is_open(each)), None)
             if settings is None or len(self.refused) >= _MOST_REFUSALS:
                 return
-            self._study.tried.add(settings)
-            if refusal := job.backend.refusal(settings.applied_to(job.config)):
-                self.refused[settings] = refusal
-                say(f"Left out {settings}: {refusal}.")
+            self._opened_study.tried.add(settings)
+            if refusal := self.setups.refusal(settings) or job.backend.refusal(
+                settings.applied_to(job.config)
+            ):
+                self._leave_out(settings, refusal)
             else:
                 server = self._starts.server_for(settings)
                 settings = with_its_servers_graphs(settings, job.config, server, job.backend)
@@ -52,7 +53,12 @@ class EngineSearch(ServingSearch):
 
     def _on_the_baselines_server(self) -> Iterator[Settings]:
         trials = self._job.config.search.trials
-        later = sum(len(self._space.first_values(knob.name)) for knob in self._starts.restarting)
+        later = sum(
+            len(self._space.first_values(knob.name))
+            for knob in self._starts.restarting
+            if knob not in self.setups.knobs
+        )
+        later += len(self.setups.all[1:])
         most = min(math.ceil(_FIRST_STARTS_SHARE * trials), trials - later) if later else trials
         for settings in self._live_changes(self._default):
             if len(self.outcomes) >= most:
@@ -61,10 +67,11 @@ class EngineSearch(ServingSearch):
                 yield settings
 
     def _other_starts(self) -> Iterator[Settings]:
-        for knob in self._starts.restarting:
+        yield from self.setups.all
+        for knob in (knob for knob in self._starts.restarting if knob not in self.setups.knobs):
             for value in self._space.first_values(knob.name):
                 if not any(tried[knob.name] == value for tried in self.outcomes):
-                    yield self._best_with({knob.name: value}, self._ranked(), self._default)
+                    yield self._best_with(one_change(knob.name, value), self._ranked(), self._default)
 
     def _around_the_best(self) -> Iterator[Settings]:
         """On the server that runs, unless it is far behind. Then anywhere."""
@@ -100,7 +107,7 @@ class EngineSearch(ServingSearch):
         def is_wanted(settings: Settings) -> bool:
             return self._is_open(settings) and allows(settings)
 
-        while settings := self._space.nearest_wanted(self._study.sample(), is_wanted, pinned):
+        while settings := self._space.nearest_wanted(self._opened_study.sample(), is_wanted, pinned):
             yield settings
 
     def _runs_here(self, settings: Settings) -> bool:
@@ -125,7 +132,9 @@ class EngineSearch(ServingSearch):
         fails_to_start = any(
             all(settings[name] == value for name, value in values.items()) for values in self._failed_starts
         )
-        return not (settings in self._study.tried or fails_to_start or self._is_redundant(settings))
+        has_a_bad_setup = self.setups.of(settings) in self.refused or self._has_failed_precision(settings)
+        is_ruled_out = fails_to_start or has_a_bad_setup or self._is_redundant(settings)
+        return not (settings in self._opened_study.tried or is_ruled_out)
 
     def _tell(self, settings: Settings, outcome: Scored | Failure) -> Scored | Failure:
         if isinstance(outcome, Failure) and outcome.of_a_start:

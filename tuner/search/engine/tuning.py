@@ -10,6 +10,7 @@ from servetune.tuner.analysis.gain import gain_over_starts
 from servetune.tuner.analysis.objectives import score_of
 from servetune.tuner.backends.servers.launch import program_of
 from servetune.tuner.base.files import read_text, write
+from servetune.tuner.config.sections.serving import DraftConfig
 from servetune.tuner.exports.changes import changes_between
 from servetune.tuner.exports.deployment import Deployment
 from servetune.tuner.exports.engines import EXPORTERS
@@ -67,7 +68,7 @@ class EngineTuning(Tuning):
         job, search = self._job, self._job.config.search
         self.search.run(self.batches, ())
         self._warn_of_refused_choices()
-        if any(settings.pinned for settings in self.search.outcomes):
+        if any(key.startswith("backend.") for settings in self.search.outcomes for key in settings.pinned):
             job.note(WHY_PINNED)
         if search.objective == "pareto":
             self.front = self._measure_front(is_shortlist=False)
@@ -100,9 +101,9 @@ class EngineTuning(Tuning):
         if self._job.backend.capabilities.takes_our_config:  # best.yaml is all that it needs
             return None
         configs = self._job.config, winner.settings.applied_to(self._job.config)
-        head = None if configs[0].draft.name == "none" else Head(configs[0].draft.path or "HEAD", None)
         before, after = (
-            program_of(Deployment(config, head, self._job.loaded.stored_as)) for config in configs
+            program_of(Deployment(config, _named_head(config.draft), self._job.loaded.stored_as))
+            for config in configs
         )
         return changes_between(before, after, EXPORTERS[configs[0].backend.name])
 
@@ -130,3 +131,7 @@ class EngineTuning(Tuning):
                     "choice_refused",
                     f"{knob.title}={value} was not tried, since the engine refuses it: {refusal}.",
                 )
+
+
+def _named_head(draft: DraftConfig) -> Head | None:
+    return Head(draft.path or "HEAD", None) if draft.has_a_head and draft.tokens else None

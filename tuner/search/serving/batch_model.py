@@ -26,6 +26,10 @@ class BatchModel:
     def values_of(self, name: str) -> Sequence[Any]:
         return self._choices.get(name, [self.default[name]])
 
+    def draft_lengths(self) -> list[int]:
+        schedules = filter(None, self._choices.get("draft_schedule", ()))
+        return sorted({*self.values_of("draft_length"), *(n for each in schedules for _, n in each)})
+
     def largest_batch(self, settings: Settings) -> int:
         return int(min(settings["max_batch"], settings["concurrency"], self._config.workload.requests))
 
@@ -54,7 +58,7 @@ class BatchModel:
         return [
             settings.with_values({"draft_length": length})
             for settings in by_largest.values()
-            for length in self.values_of("draft_length")
+            for length in self.draft_lengths()
         ]
 
     def steps_by_size_and_length(self) -> Counter[tuple[int, int]]:

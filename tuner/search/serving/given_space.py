@@ -1,5 +1,7 @@
 """The knobs of search.space. One on the key of a built-in knob gives that knob its values."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,8 +9,9 @@ from typing import Any
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.text import as_typed, suggestion
 from servetune.tuner.config.given import OF_OUR_SCHEDULER, GivenConfig
+from servetune.tuner.config.precision import has_an_accuracy_gate
 from servetune.tuner.config.schema import Config
-from servetune.tuner.config.space import Leaf, leaves_of
+from servetune.tuner.config.space import MOST_SETUPS, Leaf, leaves_of, setup_kind
 from servetune.tuner.config.tree import ENGINE_SECTIONS
 from servetune.tuner.config.validation import EXPECTED
 from servetune.tuner.search.serving.knobs import Knob
@@ -16,14 +19,15 @@ from servetune.tuner.search.serving.knobs import Knob
 _ON_ANY_BACKEND = (
     "model.dtype",
     "model.quantization",
-    "draft.length",
+    *("draft.name", "draft.length", "draft.schedule", "draft.min_match", "draft.max_match"),
     "engine.",
     "graphs.",
     "parallel.",
     "kv.",
 )
 _ON_OUR_RUNTIME = ("draft.kv", "arm.name", "context.", "gemm.backend", "gemm.activations")
-_NEEDS_NO_RELOAD = ("engine.", "graphs.", "draft.length")
+_RANKS_FLAG = re.compile(r"backend\.args\.((tensor|pipeline|data)-parallel|tp|pp|dp)(-size)?")
+_NEEDS_NO_RELOAD = ("engine.", "graphs.", "draft.")
 
 
 def check_space(given: GivenConfig) -> None:
@@ -36,9 +40,38 @@ def check_space(given: GivenConfig) -> None:
             raise BadInput(f"search.space.{leaf.key}: {reason}")
         for value in (leaf.values[0], leaf.values[-1]) if leaf.is_a_range else leaf.values:
             try:
-                given.changed({leaf.key: value})
+                given.changed({**_out_of_its_way(leaf.key, value, leaves), leaf.key: value})
             except BadInput as refusal:
                 raise BadInput(f"search.space.{leaf.key} holds {as_typed(value)}. {refusal}") from None
+    _check_setups(leaves, given.provisional)
+
+
+def _out_of_its_way(key: str, value: Any, leaves: Sequence[Leaf]) -> dict[str, Any]:
+    """A value may need the search to change another key too."""
+    section, _, name = key.partition(".")
+    searched = {leaf.key for leaf in leaves}
+    if key == "draft.name" and value != "eagle3":
+        return {f"draft.{each}": None for each in ("path", "revision", "layer_ids", "schedule")}
+    if section == "draft" and "draft.name" in searched and name != "name":
+        return {"draft.name": "ngram", "draft.path": None, "draft.revision": None, "draft.layer_ids": None}
+    if name == "ep" and section in ("parallel", "context"):
+        return {f"{section}.tp": value}
+    return {f"{section}.ep": 1} if name == "tp" and section in ("parallel", "context") else {}
+
+
+def _check_setups(leaves: Sequence[Leaf], config: Config) -> None:
+    setups = [leaf for leaf in leaves if setup_kind(leaf.key, leaf.values)]
+    if (count := math.prod(len(leaf.values) for leaf in setups)) > MOST_SETUPS:
+        raise BadInput(
+            f"search.space: its precisions and layouts make {count:,} combinations, each of which loads the "
+            f"model, and {MOST_SETUPS} are the most. List fewer."
+        )
+    precisions = [leaf.key for leaf in setups if setup_kind(leaf.key, leaf.values) == "precision"]
+    if precisions and not has_an_accuracy_gate(config):
+        raise BadInput(
+            f"search.space.{precisions[0]} changes the model's answers, so the search needs an accuracy "
+            "gate. Set probes.eval with gates.min_eval_accuracy, or gates.min_logit_agreement=0.95."
+        )
 
 
 def _why_not_varied(key: str, given: GivenConfig) -> str | None:
@@ -52,6 +85,8 @@ def _why_not_varied(key: str, given: GivenConfig) -> str | None:
     if not can.serves_the_config:
         return "the server at backend.url keeps its settings. Let servetune start it."
     on_our_runtime = can.runs_our_runtime or given.shortlisted_on
+    if is_the_engines and _RANKS_FLAG.fullmatch(key.replace("_", "-")):
+        return "servetune would not count those GPUs. Search parallel.tp, .ep or .attention_dp."
     if is_the_engines:
         return (
             "our runtime has no such setting. Use an engine, with search.where=engine."
@@ -64,8 +99,11 @@ def _why_not_varied(key: str, given: GivenConfig) -> str | None:
         return f"backend={config.backend.name} cannot vary it. Use the engine's own flag, under backend.args."
     if config.backend.base == "stock" and key.startswith(OF_OUR_SCHEDULER):
         return "it has no effect with backend.base=stock. Use the engine's own flag, under backend.args."
-    if key == "draft.length" and config.draft.name == "none":
-        return "the config has no draft. Name a head in draft.path."
+    is_searched = any(leaf.key == "draft.name" for leaf in leaves_of(config.search.space))
+    if key.startswith("draft.") and config.draft.name == "none" and not is_searched:
+        return "the config has no draft. Add draft=ngram, or name a head in draft.path."
+    if key.startswith(("draft.name", "draft.schedule")) and config.gates.reference:
+        return "gates.reference speaks for its own draft only. Leave out either."
     return None
 
 

@@ -11,6 +11,14 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.config.space import leaves_of
 from servetune.tuner.search.serving.prefill_sizes import extended_sizes, prefill_steps
 from servetune.tuner.search.serving.shared_prefixes import reusable_share
+from servetune.tuner.search.serving.speculation import (
+    DRAFT,
+    LENGTH,
+    SCHEDULE,
+    draft_lengths,
+    other_drafts,
+    without_idle_lengths,
+)
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Cost, Settings, StudyKnob, frozen
 
@@ -33,17 +41,13 @@ class Knob:
     is_given: bool = False  # its values are from search.space
     is_a_range: bool = False
     only_if_auto: bool = False  # a value that the user has set is kept
+    is_quiet: bool = False  # a trial's name leaves out its default
 
     def in_study(self, config: Config) -> StudyKnob:
         key = self.key if isinstance(self.key, str) else self.key(config)
         default = self.read(config) if self.read else config.value_of(key)
         label = self.label(config) if callable(self.label) else self.label or f"{self.title} {{}}"
-        return StudyKnob(self.name, key, default, self.title, label, self.cost, self.is_load)
-
-
-def _draft_lengths(config: Config, _: Measurement) -> Iterable[int]:
-    """A reference speaks for its own draft length only, so it pins the length."""
-    return config.search.draft_lengths if config.draft.tokens and not config.gates.reference else ()
+        return StudyKnob(self.name, key, default, self.title, label, self.cost, self.is_load, self.is_quiet)
 
 
 def _max_batches(config: Config, baseline: Measurement) -> Iterable[int]:
@@ -92,15 +96,17 @@ def _clients_label(config: Config) -> str:
 
 
 KNOBS = [
+    Knob(DRAFT, "draft.name", other_drafts, "graphs", "draft", priority=4, only_if_auto=True, is_quiet=True),
     Knob(
-        "draft_length",
+        LENGTH,
         "draft.length",
-        _draft_lengths,
+        draft_lengths,
         "graphs",
         "draft length",
         priority=2,
         read=attrgetter("draft.tokens"),
     ),
+    Knob(SCHEDULE, "draft.schedule", lambda *_: (), "graphs", "schedule"),  # the graph planner solves for one
     Knob("max_batch", "engine.max_batch", _max_batches, "graphs", "batch"),
     Knob(
         "prefill_chunk",
@@ -170,7 +176,7 @@ def knob_choices(
         if capabilities.can_vary(own.key):
             values = list(dict.fromkeys(map(frozen, [own.default, *knob.values(config, baseline)])))
             choices[knob.name] = sorted(values) if are_numbers(values) else values
-    return choices
+    return without_idle_lengths(config, choices)
 
 
 def are_numbers(values: Iterable[object]) -> bool:

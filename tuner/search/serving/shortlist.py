@@ -34,9 +34,9 @@ def distinct_there(job: Job[Any], default: Scored, ranked: Sequence[Scored], cou
     return kept
 
 
-def with_its_tiles(job: Job[Any], trial: Trial) -> Trial:
+def with_its_tiles(job: Job[Any], trial: Trial, of_its_setup: Job[Any] | None = None) -> Trial:
     """Our own server takes the tiles that the search has tuned, in a file."""
-    can = job.backend.capabilities
+    can, job = job.backend.capabilities, of_its_setup or job
     if not (can.starts_servers and can.takes_our_config) or trial.tiles == job.given_tiles.tiles:
         return trial
     file = job.config.home / "tiles" / f"{identity(trial.tiles)}.json"

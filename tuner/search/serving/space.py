@@ -9,6 +9,7 @@ from servetune.tuner.base.text import as_typed
 from servetune.tuner.config.space import FIRST_TRIED
 from servetune.tuner.search.serving.graph_planner import GraphPlanner
 from servetune.tuner.search.serving.knobs import are_numbers
+from servetune.tuner.search.serving.speculation import one_change
 from servetune.tuner.trials.settings import Settings
 
 _LONGEST_WALK = 2000
@@ -23,8 +24,14 @@ class ServingSpace:
         graphs: GraphPlanner | None,
         seed: int,
         ranges: Collection[str] = (),
+        held: Collection[str] = (),
+        resolved: Callable[[Settings], Settings] = lambda settings: settings,
     ) -> None:
-        """With no planner, every trial keeps the default's graph list. `ranges` names the ordered knobs."""
+        """With no planner, every trial keeps the default's graph list. `ranges` names the ordered knobs.
+
+        Those in `held` keep the default's values. `resolved` settles knobs that depend on each other.
+        """
+        self._held, self._resolved = {name: default[name] for name in held}, resolved
         self._default, self._choices, self._graphs, self._ranges = default, choices, graphs, ranges
         self._rng = random.Random(seed)
         # By knob, each value as the sampler has it: a place in a range, or a choice that it can store.
@@ -37,7 +44,11 @@ class ServingSpace:
         self.axes |= graphs.axes if graphs else {}
 
     def point(self, settings: Settings) -> dict[str, Any]:
-        knobs = {name: coordinates[settings[name]] for name, coordinates in self._coordinates.items()}
+        """A value that follows from another knob or a solver, and is no choice, takes the default's place."""
+        knobs = {
+            name: coordinates.get(settings[name], coordinates[self._default[name]])
+            for name, coordinates in self._coordinates.items()
+        }
         return knobs | (self._graphs.point(settings) if self._graphs else {})
 
     def identity(self, settings: Settings) -> str:
@@ -48,11 +59,12 @@ class ServingSpace:
         yield self._default
         if self._graphs:
             yield self._graphs.cheapest(self._default)
+            yield self._settled(self._graphs.scheduled(self._default))
             yield from self._graphs.engines_lists()
-        for name in self._choices:
+        for name in (name for name in self._choices if name not in self._held):
             for value in self.first_values(name):
-                changed = leader().with_values({name: value})
-                yield self._graphs.cheapest(changed) if self._graphs else changed
+                changed = self._resolved(leader().with_values(one_change(name, value) | self._held))
+                yield self._settled(self._graphs.cheapest(changed)) if self._graphs else changed
 
     def first_values(self, name: str) -> list[Any]:
         """A knob's values besides its default. Of a range, a few that span it."""
@@ -63,7 +75,7 @@ class ServingSpace:
         return _nearest_first(values, default) if others else []
 
     def nearest(self, point: Mapping[str, Any], tried: Collection[Settings]) -> Settings | None:
-        return self.nearest_wanted(point, lambda settings: settings not in tried, {})
+        return self.nearest_wanted(point, lambda settings: settings not in tried, self._held)
 
     def nearest_wanted(
         self, point: Mapping[str, Any], is_wanted: Callable[[Settings], bool], pinned: Mapping[str, Any]
@@ -80,7 +92,7 @@ class ServingSpace:
                 return settings
             seen.add(settings)
             if settings and self._graphs and self._rng.random() < _SIZE_CHANGE_SHARE:
-                settings = self._graphs.with_one_size_changed(settings, self._rng)
+                settings = self._settled(self._graphs.with_one_size_changed(settings, self._rng))
             elif free:
                 axis = self._rng.choice(free)
                 point = {**point, axis: self._rng.choice(self.axes[axis])}
@@ -96,8 +108,14 @@ class ServingSpace:
         values = {
             name: choices[self.axes[name].index(point[name])] for name, choices in self._choices.items()
         }
-        settings = self._default.with_values(values)
-        return self._graphs.planned(settings, point["graphs"], point["padding"]) if self._graphs else settings
+        settings = self._resolved(self._default.with_values(values))
+        if not self._graphs:
+            return settings
+        is_scheduled = point.get("scheduled", False)
+        return self._settled(self._graphs.planned(settings, point["graphs"], point["padding"], is_scheduled))
+
+    def _settled(self, settings: Settings | None) -> Settings | None:
+        return self._resolved(settings) if settings else None
 
 
 def _nearest_first(values: Sequence[Any], default: Any) -> list[Any]:

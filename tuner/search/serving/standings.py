@@ -25,6 +25,10 @@ class Scored:
     gates: list[Gate]
     server: ServerUse | None = None
 
+    @property
+    def is_accurate(self) -> bool:
+        return all(gate.passed for gate in self.gates if gate.is_of_accuracy)
+
 
 def search_gates(search: SearchConfig, settings: Settings) -> list[Gate]:
     """The limits that a trial keeps or breaks whatever it measures."""
@@ -88,7 +92,8 @@ class Standings:
         if "graphs" in self._search.space:  # the user has listed these
             return True
         return (settings.batch_sizes, settings.padding) == (given.batch_sizes, given.padding) or (
-            len(settings.batch_sizes) <= self._search.max_graphs and settings.padding in self._search.paddings
+            scored.trial.config.decode_graphs <= self._search.max_graphs
+            and settings.padding in self._search.paddings
         )
 
     def comparable(self) -> list[Scored]:
@@ -99,8 +104,9 @@ class Standings:
         """The best that is feasible, or else the closest to it."""
         return max(self.comparable(), key=self.rank)
 
-    def rank(self, scored: Scored) -> tuple[float, tuple[float, ...]]:
-        return -self.violation(scored), self.values(scored)
+    def rank(self, scored: Scored) -> tuple[bool, float, tuple[float, ...]]:
+        """No other knob mends a precision that fails."""
+        return scored.is_accurate, -self.violation(scored), self.values(scored)
 
     def challengers(self) -> list[Scored]:
         feasible = (s for s in self.comparable() if s is not self.default and self.feasible(s))

@@ -59,7 +59,9 @@ def plan_tiles(job: Job[BuiltinBackend], batches: BatchModel) -> TilePlan:
         keep(plan)
         return plan
 
-    plan = succeeded(job.once(StudyStep("tiles"), TypeAdapter(TilePlan), search), "The tile search")
+    is_of_the_default = not job.study or job.study.default.config == config
+    step = StudyStep("tiles", () if is_of_the_default else (job.default,))
+    plan = succeeded(job.once(step, TypeAdapter(TilePlan), search), "The tile search")
     if plan.slower_rows:
         rows = ", ".join(map(str, plan.slower_rows))
         job.note(f"At M = {rows} the given tiles stay: the search's winners did not speed up a whole step.")

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from servetune.kernels.gemm.tiles import Tiles
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.objectives import OBJECTIVES
 from servetune.tuner.backends.base import Backend
@@ -16,15 +17,19 @@ from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.judge import Judge
 from servetune.tuner.search.sampling.study import Direction, Study
 from servetune.tuner.search.serving.batch_model import BatchModel
-from servetune.tuner.search.serving.graph_planner import GraphPlanner
+from servetune.tuner.search.serving.graph_planner import Drafting, GraphPlanner
 from servetune.tuner.search.serving.knobs import Knob
+from servetune.tuner.search.serving.schedule_solver import tokens_per_step
+from servetune.tuner.search.serving.setup_jobs import job_under
+from servetune.tuner.search.serving.setups import Setups
 from servetune.tuner.search.serving.size_costs import costs_by_draft_length
 from servetune.tuner.search.serving.space import ServingSpace
+from servetune.tuner.search.serving.speculation import scheduled_draft
 from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.stores import format_1
 from servetune.tuner.stores.steps import StoredTrial
 from servetune.tuner.stores.studies import StudyRecord
-from servetune.tuner.trials.failure import Failure, succeeded
+from servetune.tuner.trials.failure import Failure, RunFailed, succeeded
 from servetune.tuner.trials.findings import Gate, Metrics
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Settings
@@ -52,6 +57,10 @@ class ServingSearch:
         self._choices, self._default = choices, standings.default.settings
         self._without_suspects: deque[Settings | None] = deque()  # trials to try again on other graph sizes
         self._tiles: Tiles = ()
+        self.setups = Setups(job, self._default, choices)
+        self._tuned_setup = self._default  # on which the other knobs are searched
+        self._setup_jobs: dict[Settings, Job[Any]] = {}
+        self._study: Study[Settings] | None = None
         self.graphs: GraphPlanner | None = None
         self.proposed: list[int] = []
         self.importance: Callable[[], dict[str, float]] = dict
@@ -59,6 +68,39 @@ class ServingSearch:
         self.names_of_failed: dict[Settings, str] = {}
         self.refused: dict[Settings, str] = {}  # before any start, each with the reason
         self.stale: list[tuple[Settings, int | None, Metrics | Failure]] = []  # with their tuned shapes
+
+    def try_setups(self) -> Scored:
+        """Each with the default's other settings. Returns the best, whose weights are then loaded."""
+        job = self._job
+        if not self.setups.all:
+            return self._standings.default
+        self._setup_jobs[self._default] = job
+        self._tell(self._default, self._standings.default)
+        with progress_bar("Precisions and layouts") as progress:
+            for done, settings in enumerate(self.setups.all[1:]):
+                if self._has_failed_precision(settings):
+                    continue
+                if len(self.outcomes) >= job.config.search.trials or job.budget_spent() >= 1:
+                    left = len(self.setups.all) - 1 - done
+                    job.warn(
+                        "setups_untried",
+                        f"The search ended with {left} combinations of precision and layout untried. Raise "
+                        "search.trials or search.timeout_s.",
+                    )
+                    break
+                if refusal := self.setups.refusal(settings) or self._why_not_loaded(settings):
+                    self._leave_out(settings, refusal)
+                else:
+                    self._try(job.backend, f"trial {len(self.outcomes)}", settings, lambda _: None)
+                progress((done + 1) / len(self.setups.all))
+        best = self._standings.leader()
+        self._tuned_setup = best.settings
+        job.backend.load_alone(best.trial.loaded_config)
+        return best
+
+    def job_of(self, settings: Settings) -> Job[Any]:
+        """As it would be with their precision and layout."""
+        return self._setup_jobs.get(self.setups.of(settings), self._job)
 
     def run(self, batches: BatchModel, tiles: Tiles) -> None:
         job, search = self._job, self._job.config.search
@@ -71,7 +113,9 @@ class ServingSearch:
                 )
                 self.outcomes[self._default] = self._standings.default
                 return
-            self.graphs = GraphPlanner(job.config, batches, costs_by_draft_length(job, batches, tiles))
+            tuned_job, drafting = self.job_of(self._tuned_setup), self._drafting()
+            costs = costs_by_draft_length(tuned_job, batches, tiles, drafting.yields if drafting else ())
+            self.graphs = GraphPlanner(tuned_job.config, batches, costs, drafting)
             self.proposed = self.graphs.proposed()
             if not self.proposed:
                 job.warn(
@@ -97,9 +141,54 @@ class ServingSearch:
         assert stored
         return succeeded(stored.outcome, scored.name)
 
+    @property
+    def _opened_study(self) -> Study[Settings]:
+        assert self._study
+        return self._study
+
+    def _why_not_loaded(self, settings: Settings) -> str | None:
+        """A layout that does not divide the model, or does not fit, is refused before any weight is read."""
+        try:
+            self._setup_jobs[settings] = job_under(self._job, settings)
+            if not self._record.get_trial(trial := self._trial(settings)):
+                self._job.backend.load_alone(trial.loaded_config)
+        except (BadInput, RunFailed) as refusal:
+            return str(refusal).rstrip(".")
+        return None
+
+    def _leave_out(self, settings: Settings, refusal: str) -> None:
+        self.refused[settings] = refusal
+        say(f"Left out {settings}: {refusal}.")
+
+    def _has_failed_precision(self, settings: Settings) -> bool:
+        if not self.setups.varies_precision:
+            return False
+        judged = self.setups.first_of_each_precision(self._standings.scored)
+        first = judged.get(self.setups.precision(settings))
+        return first is not None and not first.is_accurate
+
+    def _drafting(self) -> Drafting | None:
+        """Acceptance is that of the longest length's control, which that length's trials need anyway."""
+        config = self._job.config
+        if not (name := scheduled_draft(config, self._choices)):
+            return None
+        lengths = sorted({0, 1, *config.search.draft_lengths, *config.draft.lengths})
+        draft = config.draft.model_copy(update={"name": name, "length": lengths[-1], "schedule": None})
+        counts = self._judge.control(self._trial(self._tuned_setup), draft)
+        return Drafting(name, tokens_per_step(counts, lengths)) if any(r.rounds for r in counts) else None
+
     def _open_study(self) -> None:
         config, record = self._job.config, self._record
-        self._space = ServingSpace(self._default, self._choices, self.graphs, config.seed, self._ranges)
+        held = self.setups.values(self._tuned_setup) if self._setup_jobs else {}
+        self._space = ServingSpace(
+            self._tuned_setup,
+            self._choices,
+            self.graphs,
+            config.seed,
+            self._ranges,
+            held,
+            self.setups.resolved,
+        )
         directions: list[Direction] = ["maximize" for _ in OBJECTIVES[config.search.objective]]
         self._study = Study(self._space, directions, config.search.sampler, config.seed)
         # Stale trials must not be ranked with the others in Optuna's own tables either.
@@ -110,9 +199,11 @@ class ServingSearch:
             lambda settings: format_1.settings_text(settings.applied_to(config)),
         )
         self.importance = self._study.importance
+        for settings, outcome in list(self.outcomes.items()):
+            self._tell(settings, outcome)
 
     def _recall(self) -> None:
-        if self._tiles == self._job.given_tiles.tiles:
+        if self._tiles == self._job.given_tiles.tiles and not self.outcomes:
             self._tell(self._default, self._standings.default)
         all_changes: dict[str, None] = {}
         for stored, changes in self._record.trials():
@@ -126,7 +217,7 @@ class ServingSearch:
                     )
                 )
                 all_changes |= dict.fromkeys(changes)
-            else:
+            elif settings not in self.outcomes:
                 self._score(f"trial {len(self.outcomes)}", settings, outcome)
         if self.stale:
             self._job.note(
@@ -135,7 +226,7 @@ class ServingSearch:
             )
 
     def _candidates(self) -> Iterator[tuple[str, Settings]]:
-        study, job, retries = self._study, self._job, self._without_suspects
+        study, job, retries = self._opened_study, self._job, self._without_suspects
         first = self._space.first_candidates(lambda: self._standings.leader().settings)
         while len(study.tried) < job.config.search.trials and (not study.tried or job.budget_spent() < 1):
             settings = study.ask(chain((retries.popleft() for _ in range(len(retries))), first))
@@ -163,7 +254,7 @@ class ServingSearch:
                 self._to_run(settings),
                 progress,
                 backend,
-                self._patience_s(),
+                self._patience_s(settings),
                 keep,
                 gates_of,
             )
@@ -180,6 +271,8 @@ class ServingSearch:
 
     def _tell(self, settings: Settings, outcome: Scored | Failure) -> Scored | Failure:
         standings, self.outcomes[settings] = self._standings, outcome
+        if not self._study:
+            return outcome
         if isinstance(outcome, Failure):
             self._study.tell(settings, outcome)
             return outcome
@@ -192,18 +285,24 @@ class ServingSearch:
         return outcome
 
     def _trial(self, settings: Settings) -> Trial:
-        return settings.trial(self._job.config, self._tiles)
+        untuned = self._setup_jobs.get(settings)
+        return settings.trial(self._job.config, untuned.given_tiles.tiles if untuned else self._tiles)
 
     def _to_run(self, settings: Settings) -> Trial:
         return self._trial(settings)
 
-    def _patience_s(self) -> float:
-        """Under the other objectives a slow trial may still be wanted."""
-        search = self._job.config.search
-        if search.prune and search.objective == "throughput":
+    def _patience_s(self, settings: Settings) -> float:
+        """Under the other objectives a slow trial may still be wanted, and a setup's is reported in full."""
+        config = self._job.config
+        if (
+            config.search.prune
+            and config.search.objective == "throughput"
+            and settings not in self.setups.all
+        ):
             leader = self._standings.leader()
             if self._standings.feasible(leader):
-                return _PATIENCE * leader.seconds
+                gpus = len(leader.trial.config.gpus) / len(settings.applied_to(config).gpus)
+                return _PATIENCE * leader.seconds * gpus
         return math.inf
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from servetune.tuner.analysis.gain import gain_over_starts, paired_gain
 from servetune.tuner.analysis.gates import is_fixed
 from servetune.tuner.analysis.objectives import pareto_front, score_of
 from servetune.tuner.base.console import progress_bar
@@ -26,11 +27,13 @@ from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.results.tuning import Verdict
 from servetune.tuner.trials.trial import Trial
 
+_LOADS_OF_EACH_SIDE = 2  # in a contest between two setups
+
 
 class Tuning:
     """Its attributes are whole at any moment, so an interrupted study can be reported."""
 
-    confirming_starts: int | None = None  # of each side's server, if its repeats share them
+    confirming_starts: int | None = None  # of each side's server or weights, if its repeats share them
     _measures_controls = True
 
     def __init__(self, job: Job[Any], judge: Judge, knobs: Sequence[Knob]) -> None:
@@ -63,8 +66,16 @@ class Tuning:
     def search_and_decide(self, engine: ExitStack) -> tuple[Verdict, HeadToHead[Scored, Measurement] | None]:
         """If another engine confirms the shortlist, `engine` keeps it open."""
         job, standings, search = self._job, self.standings, self._job.config.search
-        self.tile_plan = plan_tiles(job, self.batches)
-        self.search.run(self.batches, as_tiles(self.tile_plan.kept, job.given_tiles.tiles))
+        best = self.search.try_setups()
+        tuned_job, gain_of = self.search.job_of(best.settings), paired_gain
+        if best is not standings.default:
+            steps = self.search.measurement_of(best).steps
+            self.batches = BatchModel(tuned_job.config, best.settings, self.choices, steps)
+            self.confirming_starts = _LOADS_OF_EACH_SIDE
+            gain_of = partial(gain_over_starts, starts=_LOADS_OF_EACH_SIDE)
+        if best.is_accurate or not self.search.setups.varies_precision:
+            self.tile_plan = plan_tiles(tuned_job, self.batches)
+            self.search.run(self.batches, as_tiles(self.tile_plan.kept, tuned_job.given_tiles.tiles))
         default, challengers = standings.default, standings.challengers()
         is_shortlist = bool(job.given.shortlisted_on)
         if is_shortlist:
@@ -73,7 +84,9 @@ class Tuning:
         if search.objective == "pareto":
             self.front = self._measure_front(is_shortlist)
         score = partial(score_of, search.objective)
-        contest = Contest(self._in_turns, score, self._passes, search.finalists, search.confirm_repeats)
+        contest = Contest(
+            self._in_turns, score, self._passes, search.finalists, search.confirm_repeats, gain_of
+        )
         verdict, final = contest.decide(default, challengers)
         if is_shortlist and default not in self.engine_runs:
             runs = succeeded(self._in_turns([default], 1, "confirm")[0], "The default config")
@@ -82,7 +95,7 @@ class Tuning:
 
     def write_tiles(self, scored: Scored, name: str) -> Path | None:
         """Its tile table, if it runs our kernels on a GPU."""
-        job, tiles = self._job, scored.trial.tiles
+        job, tiles = self.search.job_of(scored.settings), scored.trial.tiles
         if not (job.environment.gpu and job.given.capabilities.takes_our_config):
             return None
         return job.write_tiles(tiles, dict(set(as_tiles(self.tile_plan.kept, ())) & set(tiles)), name)
@@ -107,8 +120,9 @@ class Tuning:
     def _in_turns(
         self, sides: Sequence[Scored], repeats: int, stage: str
     ) -> list[list[Measurement] | Failure]:
-        named = [(side.name, with_its_tiles(self._job, side.trial)) for side in sides]
-        return self._job.measure_in_turns(named, repeats, stage)
+        named = [(s.name, with_its_tiles(self._job, s.trial, self.search.job_of(s.settings))) for s in sides]
+        starts = self.confirming_starts if stage == "confirm" else None
+        return self._job.measure_in_turns(named, repeats, stage, starts)
 
     def _passes(self, side: Scored, runs: Sequence[Measurement]) -> bool:
         self.fresh[side] = self.on_fresh_runs(side, runs)

@@ -1,6 +1,5 @@
 """What a study leaves in its folder: best.yaml, the front's configs, their tile tables and the result."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,10 @@ from servetune.tuner.trials.results.tuning import (
     ConfirmedSide,
     FailedTrial,
     GraphFindings,
+    JudgedPrecision,
     ParetoPoint,
+    PrecisionFindings,
+    ScheduleFindings,
     ScoredTrial,
     StoredSettings,
     StudyLabel,
@@ -65,7 +67,6 @@ class WriteUp:
             job.relabel(backend=run.environment.backend, shortlist=job.environment.backend)
             job.tracked.tag("environment.backend", run.environment.backend)
         winner = winner if interrupted else tuning.fresh.get(winner, winner)
-        self._warn_of_precision(winner)
         confirmation = self._confirmation(final) if final else None
 
         run_folder.clear(job.config.out)
@@ -94,6 +95,8 @@ class WriteUp:
             space=tuning.choices,
             graphs=self._graph_findings(),
             tiles=[TunedTile.of(found, found in tuning.tile_plan.kept) for found in tuning.tile_plan.tuned],
+            precision=self._precision(),
+            schedule=self._schedule(),
             copy_gb_s=tuning.tile_plan.copy_gb_s,
             importance=tuning.search.importance(),
             trials=[*self._trials(), *self._stale_trials()],
@@ -125,16 +128,41 @@ class WriteUp:
             if knob.only_if_auto and others and (knob.is_given or not any(map(standings.feasible, others))):
                 yield own.key
 
-    def _warn_of_precision(self, winner: Scored) -> None:
-        keys = [key for key in winner.settings.changes() if re.search("dtype|quantization", key)]
-        if keys and not any(
-            re.search("accuracy|agreement", gate.name) and gate.is_a_test for gate in winner.gates
-        ):
-            self.job.warn(
-                "precision_untested",
-                f"best.yaml changes {', '.join(keys)}, which changes the model's answers, and no gate has "
-                "tested its accuracy. Set gates.min_logit_agreement or gates.min_gsm8k_accuracy.",
+    def _precision(self) -> PrecisionFindings | None:
+        setups, standings = self.tuning.search.setups, self.tuning.standings
+        if not setups.varies_precision:
+            return None
+        every = list(map(setups.precision, setups.all))
+        keys = dict.fromkeys(key for each in every for key in each)
+        varied = [key for key in keys if len({each.get(key) for each in every}) > 1]
+        judged = [
+            JudgedPrecision(
+                settings={key: precision.get(key) for key in varied},
+                trial=scored.name,
+                speed=standings.values(scored)[0],
+                passed=scored.is_accurate,
+                gates=[gate for gate in scored.gates if gate.is_of_accuracy],
             )
+            for precision, scored in setups.first_of_each_precision(standings.scored).items()
+        ]
+        fastest, passing = max(each.speed for each in judged), [each.speed for each in judged if each.passed]
+        return PrecisionFindings(
+            judged=judged, gate_cost=1 - max(passing) / fastest if passing and fastest else None
+        )
+
+    def _schedule(self) -> ScheduleFindings | None:
+        graphs = self.tuning.search.graphs
+        if not (graphs and graphs.drafting):
+            return None
+        solved = graphs.scheduled(self.tuning.batches.default)
+        config = solved and solved.applied_to(self.job.config)
+        yields = graphs.drafting.yields
+        return ScheduleFindings(
+            draft=graphs.drafting.name,
+            tokens_per_step=dict(yields),
+            step_ms={n: {size: cost.step_ms for size, cost in graphs.costs[n].items()} for n in yields},
+            proposed=config.draft.steps if config else (),
+        )
 
     def _binding(self) -> BindingLimit | None:
         contenders = (self.tuning.fresh.get(scored, scored) for scored in self.tuning.standings.comparable())

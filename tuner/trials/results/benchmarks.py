@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.shapes.gemm import Shape
-from servetune.tuner.trials.findings import Number
+from servetune.tuner.trials.findings import Acceptance, Gain, Number
 from servetune.tuner.trials.results.base import Result, Stored, optional
 from servetune.tuner.trials.timings import GroupedSpeed, TunedShape
 
@@ -64,5 +64,25 @@ class TrainedHead(Stored):
     compact_path: str
 
 
+@dataclass(frozen=True)
+class TrainingStretch:
+    """From one checkpoint to the next."""
+
+    first_step: int  # those that were done before it
+    last_step: int
+    done: float  # as a share of the whole training
+    losses: list[float]  # of each head; empty if nothing was left to do
+
+
+class HeldOutDraft(Stored):
+    name: str
+    is_trained: bool  # by this run
+    acceptance: Acceptance | None
+    output_tok_s: Number | None
+    change: Gain | None  # in acceptance length, from the first draft's
+
+
 class TrainingResult(Result):
     heads: list[TrainedHead]
+    held_out: Sequence[HeldOutDraft] = ()
+    resumed_at_step: int | None = optional()

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import GraphsConfig
-from servetune.tuner.trials.findings import BindingLimit, EngineChanges, Gain, Metrics
+from servetune.tuner.trials.findings import BindingLimit, EngineChanges, Gain, Gate, Metrics
 from servetune.tuner.trials.results.base import Stored, optional
 from servetune.tuner.trials.results.benchmarks import TunedTile
 from servetune.tuner.trials.results.serving import ServingResult
@@ -75,6 +75,28 @@ class GraphFindings(Stored):
     suspect_sizes: list[int]
 
 
+class ScheduleFindings(Stored):
+    """What the draft schedule was solved from. Each mapping is by draft length."""
+
+    draft: str
+    tokens_per_step: dict[int, float]  # modelled from the acceptance at the longest length
+    step_ms: dict[int, dict[int, float]]  # then by graph size
+    proposed: Sequence[tuple[int, int]]  # empty if drafting pays at no batch
+
+
+class JudgedPrecision(Stored):
+    settings: dict[str, Any]  # by key, those in which the precisions differ
+    trial: str
+    speed: float  # the first objective
+    passed: bool
+    gates: list[Gate]  # on accuracy
+
+
+class PrecisionFindings(Stored):
+    judged: list[JudgedPrecision]
+    gate_cost: float | None  # the share of the fastest one's speed that the fastest to pass lacks
+
+
 def _knobs_of_format_1(fields: dict[str, Any]) -> list[StudyKnob]:
     """The first results name no knobs, and all have these four."""
     config: Config = fields["config"]
@@ -104,13 +126,15 @@ class TuneResult(ServingResult):
     knobs: list[StudyKnob] = Field(default_factory=_knobs_of_format_1)
     space: dict[str, list[Any]]  # by knob, the values that were searched
     graphs: GraphFindings
+    precision: PrecisionFindings | None = optional()
+    schedule: ScheduleFindings | None = optional()
     tiles: list[TunedTile]
     copy_gb_s: float | None
     importance: dict[str, float]
     trials: list[Annotated[ScoredTrial | FailedTrial, Field(union_mode="left_to_right")]]
     server_starts: int = 0  # in all commands of the study
     changes: EngineChanges | None = optional()  # from the baseline to the winner, for a started server
-    refused: Sequence[FailedTrial] = ()  # by the engine's argument code, so they cost no trial
+    refused: Sequence[FailedTrial] = ()  # before any load or start, so they cost no trial
 
     @property
     def is_sound(self) -> bool:
