@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from servetune.dashboards.base.chart import Axis, Chart, Colour, Plot, Point, Series
-from servetune.dashboards.base.numbers import counted, figure
+from servetune.dashboards.base.numbers import counted, figure, with_interval
 from servetune.dashboards.base.page import Cell, Decision, Findings, Row, Section, Step, Table
 from servetune.dashboards.sections.charts import tiles_chart
 from servetune.dashboards.sections.commands import SavedConfig, command
@@ -175,15 +175,42 @@ def train_draft(result: TrainingResult, folder: Path) -> Findings:
             Step(label, command("measure", f"model.path={config.model.path}", *drafting))
         ]
     table = Table("KV heads", ["parameters", "steps", "top-1 on the training data, by draft step"], rows)
-    sections = [Section("Heads", [table], leads=True)]
+    sections = [Section("Heads", [table], leads=True), *_held_out(result)]
     grounds = [
+        *_gains_on_held_out(result),
         f"The training data is {metrics['answers']:,} answers of {metrics['answer_tokens']:,} tokens in all.",
-        "Agreement on that data is not acceptance on your traffic, which is still to be measured.",
     ]
+    if not result.held_out:
+        grounds.append(
+            "Agreement on that data is not acceptance on your traffic, which is still to be measured."
+        )
+    if result.resumed_at_step:
+        grounds.append(f"The training resumed from its checkpoint at step {result.resumed_at_step:,}.")
     decision = Decision("plain", f"Trained {counted(len(rows), 'EAGLE3 head')}", grounds, steps)
     return Findings(
         [model_name(config.model), result.environment.device], decision, sections, [], _sheet(sections)
     )
+
+
+def _held_out(result: TrainingResult) -> list[Section]:
+    rows = []
+    for draft in result.held_out:
+        found = draft.acceptance
+        interval = " to ".join(map(figure, (found and found.length_interval) or [None]))
+        cells = [figure(found.length if found else None), interval, figure(found.rounds if found else 0)]
+        rows.append(Row(draft.name, [*cells, figure(draft.output_tok_s)]))
+    table = Table("draft", ["acceptance length", "95% interval", "rounds", "output tokens/s"], rows)
+    remark = "Each ran once on held-out.jsonl. A step in which n-gram lookup finds nothing is no round."
+    return [Section("On the held-out prompts", [table, remark], leads=True)] if rows else []
+
+
+def _gains_on_held_out(result: TrainingResult) -> list[str]:
+    return [
+        f"On the held-out prompts, {draft.name} has an acceptance length of {figure(draft.acceptance.length)}"
+        + (f": {with_interval(draft.change)} against {result.held_out[0].name}." if draft.change else ".")
+        for draft in result.held_out
+        if draft.is_trained and draft.acceptance
+    ]
 
 
 def _sheet(sections: Sequence[Section]) -> list[list[Cell]]:

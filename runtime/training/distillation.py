@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from servetune.kernels.gemm.routes import NativeGemm
+from servetune.runtime.base.errors import BadInput
 from servetune.runtime.drafts.head_files import save_compact, save_full
 from servetune.runtime.kv.batch import upload
 from servetune.runtime.models.base import Model
@@ -51,6 +52,16 @@ class Student:
         ]
         self.hits: list[torch.Tensor] = []  # for each late batch: top-1 agreement by draft step
 
+    def state(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
+        return {"head": self.head.state_dict(), "optimizers": optimizers, "hits": self.hits}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.head.load_state_dict(state["head"])
+        for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(own)
+        self.hits = [hit.to(self.head.fc.weight.device) for hit in state["hits"]]
+
     def update(self, loss: torch.Tensor, learning_rate: float) -> None:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
@@ -65,7 +76,12 @@ class Distillation:
         self, target: Model, target_config: Any, answers: Sequence[Request], settings: TrainingSettings
     ) -> None:
         self._target, self._settings = target, settings
-        self._batches = _batches(answers, settings.batch_tokens, settings.unroll)
+        batches, rng = _batches(answers, settings.batch_tokens, settings.unroll), random.Random(settings.seed)
+        if not batches:
+            raise BadInput(
+                "The target's answers are too short to train on. Lower train.unroll, or use other prompts."
+            )
+        self._order = [batch for _ in range(settings.epochs) for batch in rng.sample(batches, len(batches))]
         counts = np.bincount(np.concatenate([a.output for a in answers]), minlength=target_config.vocab_size)
         commonest = np.sort(np.argsort(-counts, kind="stable")[: settings.vocab_size])
         self._vocabulary = upload(commonest, target.device, torch.int64)
@@ -74,26 +90,37 @@ class Distillation:
             Student(head_config(target_config, kv_heads, len(commonest)), settings, target.device)
             for kv_heads in settings.kv_heads
         ]
-        self.steps = 0
+        self.steps, self.done, self._seconds = 0, 0.0, 0.0
 
-    def run(self, report: Callable[[float], object]) -> None:
-        """If time runs short, the learning-rate schedule is squeezed into what there is."""
-        settings, rng, start = self._settings, random.Random(self._settings.seed), time.monotonic()
-        order = [
-            batch for _ in range(settings.epochs) for batch in rng.sample(self._batches, len(self._batches))
-        ]
+    def run(self, report: Callable[[float], object], for_s: float = math.inf) -> list[float]:
+        """Goes on for about `for_s`, and returns each head's mean loss in that time.
+
+        If the training's time runs short, the learning-rate schedule is squeezed into what there is.
+        """
+        settings, start, earlier_s = self._settings, time.monotonic(), self._seconds
+        losses: list[torch.Tensor] = []
         # cuDNN's attention plans anew for each sequence length, which takes longer than a batch does.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            for tokens, labelled in order:
+            while self.done < 1 and not (losses and self._seconds - earlier_s >= for_s):
+                tokens, labelled = self._order[self.steps]
                 self.steps += 1
-                done = max(
-                    self.steps / len(order), (time.monotonic() - start) / (settings.timeout_s or math.inf)
+                self.done = max(
+                    self.steps / len(self._order), self._seconds / (settings.timeout_s or math.inf)
                 )
-                rate = settings.learning_rate * min(done / _WARM_UP, max(1.01 - done, 0.01))
-                self._train_on(tokens, labelled, rate, score=done >= _LAST_STRETCH)
-                report(min(done, 1))
-                if done >= 1:
-                    break
+                rate = settings.learning_rate * min(self.done / _WARM_UP, max(1.01 - self.done, 0.01))
+                losses.append(self._train_on(tokens, labelled, rate, score=self.done >= _LAST_STRETCH))
+                self._seconds = earlier_s + time.monotonic() - start
+                report(min(self.done, 1))
+        return torch.stack(losses).mean(0).tolist() if losses else []
+
+    def state(self) -> dict[str, Any]:
+        students = [student.state() for student in self.students]
+        return {"steps": self.steps, "done": self.done, "seconds": self._seconds, "students": students}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.steps, self.done, self._seconds = state["steps"], state["done"], state["seconds"]
+        for student, own in zip(self.students, state["students"], strict=True):
+            student.restore(own)
 
     def save(self, student: Student, full: Path, compact: Path) -> None:
         offsets = self._vocabulary - torch.arange(len(self._vocabulary), device=self._vocabulary.device)
@@ -103,7 +130,10 @@ class Distillation:
         save_full(full, student.config, tensors)
         save_compact(compact, student.config, tensors)
 
-    def _train_on(self, host_tokens: np.ndarray, host_labelled: np.ndarray, rate: float, score: bool) -> None:
+    def _train_on(
+        self, host_tokens: np.ndarray, host_labelled: np.ndarray, rate: float, score: bool
+    ) -> torch.Tensor:
+        """Returns each head's loss at the first draft step."""
         target, unroll = self._target, self._settings.unroll
         tokens, labelled = (
             upload(host_tokens, target.device),
@@ -113,7 +143,7 @@ class Distillation:
         hidden, taps = run_over(target, tokens, NativeGemm("bf16"), target.dtype, tap_layers)
         teacher = hidden.flatten(0, 1)[labelled] @ self._lm_head.T
         labels = torch.softmax(teacher.float() / _TEACHER_TEMPERATURE, dim=-1)
-        embedded = target.embedding.rows[tokens]
+        embedded, first_losses = target.embedding.rows[tokens], []
         for student in self.students:
             with torch.autocast(target.device.type, torch.bfloat16, enabled=target.dtype == torch.bfloat16):
                 # What the teacher says at position p, draft step j says at slot p - j - 1.
@@ -128,6 +158,8 @@ class Distillation:
                 )
             weighted = torch.stack([_STEP_DECAY**step * loss for step, loss in enumerate(losses)])
             student.update(weighted.sum(), rate)
+            first_losses.append(losses[0].detach().float())
+        return torch.stack(first_losses)
 
 
 def _batches(

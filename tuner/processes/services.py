@@ -17,7 +17,7 @@ from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.traffic.evals import Eval
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, Measurement
-from servetune.tuner.trials.results.benchmarks import TrainedHead
+from servetune.tuner.trials.results.benchmarks import TrainedHead, TrainingStretch
 from servetune.tuner.trials.timings import EngineSpeed, GroupedSpeed, Replay, SizeCost
 from servetune.tuner.trials.trial import Checkpoint, Gemms, Loaded, Trial
 
@@ -124,15 +124,36 @@ class EngineBenchService(ABC):
 
 class TrainingService(ABC):
     @abstractmethod
-    def prepare(self, config: Config) -> tuple[Notice, ...]:
+    def prepare(self, config: Config) -> Loaded:
         """Reads the prompts and loads the target."""
 
     @abstractmethod
-    def generate_answers(self, config: Config) -> dict[str, int]:
-        """Returns how many answers and tokens there are to train on."""
+    def open_folder(self, folder: Path) -> bool:
+        """That of a training's checkpoints. Returns whether it was there already."""
 
     @abstractmethod
-    def train(self, config: Config) -> list[TrainedHead]: ...
+    def write_held_out(self, config: Config, folder: Path) -> tuple[Path, int]:
+        """The prompts that it does not train on, as a workload's file, and how many they are."""
+
+    @abstractmethod
+    def generate_answers(self, config: Config, folder: Path) -> dict[str, int]:
+        """Returns how many answers and tokens there are to train on. `folder` keeps what is done."""
+
+    @abstractmethod
+    def train(self, config: Config, folder: Path) -> TrainingStretch:
+        """Up to its next checkpoint."""
+
+    @abstractmethod
+    def save_heads(self, config: Config, folder: Path) -> list[TrainedHead]: ...
+
+    @abstractmethod
+    def copy_out(
+        self, config: Config, folder: Path, heads: list[TrainedHead]
+    ) -> tuple[list[TrainedHead], list[Path]]:
+        """The heads and the held-out prompts, to the run's folder."""
+
+    @abstractmethod
+    def remove_folder(self, folder: Path) -> None: ...
 
     @abstractmethod
     def expand_head(self, config: Config, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The prompts that `train-draft` has its target answer."""
 
+import random
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from servetune.tuner.traffic.files import TrafficFile, read_traffic
 from servetune.tuner.traffic.prompt import Extras, Prompt
 from servetune.tuner.traffic.sampling import with_effect
 from servetune.tuner.traffic.unused import NOT_FOR_TRAINING, Unused
+
+MOST_HELD_OUT = 200
 
 
 def training_prompts(
@@ -29,6 +32,16 @@ def training_prompts(
         for name in _unused_columns(file, prompt, extras) if file else ():
             unused.add(NOT_FOR_TRAINING, name, prompt.number)
     return encoded, [*(file.notices if file else []), *unused.notices(), *encoder.notices()]
+
+
+def with_some_held_out(
+    prompts: list[list[int]], share: float, seed: int
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Those to train on, and those held out. Traffic repeats its prompts, so every copy goes the same way."""
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    held_out = random.Random(seed).sample(distinct, min(int(share * len(distinct)), MOST_HELD_OUT))
+    unseen = set(held_out)
+    return [prompt for prompt in prompts if tuple(prompt) not in unseen], list(map(list, held_out))
 
 
 def _unused_columns(file: TrafficFile, prompt: Prompt, extras: Mapping[int, Extras]) -> Iterator[str]:
