@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from folders import SUPPORT
 from servetune.runtime.base.errors import BadInput
-from servetune.tuner.analysis.metrics import derive
+from servetune.tuner.analysis.acceptance import pooled
 from servetune.tuner.backends.base import BackendRequest
 from servetune.tuner.backends.builtin import BuiltinBackend
 from servetune.tuner.backends.servers.backend import ServerBackend
@@ -170,14 +170,16 @@ def test_it_drafts_ngrams_as_we_do_and_agrees_with_our_logits(config):
         backend.load(config)
         ours = backend.measure(Trial(config), lambda _: None)
     assert [r.output_token_ids for r in ours.requests] == [r.output_token_ids for r in theirs.requests]
-    length = derive(ours)["acceptance_length"]
-    assert 2 < length == pytest.approx(derive(theirs)["acceptance_length"], rel=0.1)
+    # Its steps without a match count as rounds, so only the accepted tokens compare.
+    by_us, by_vllm = (pooled(run.requests, 3) for run in (ours, theirs))
+    accepted = by_us.rounds * (by_us.length - 1)
+    assert 20 < accepted == pytest.approx(by_vllm.rounds * (by_vllm.length - 1), rel=0.1)
 
 
 def test_it_starts_with_a_schedule(backend, config):
     scheduled = config.changed({"draft.schedule": [[2, 3], [3, 1], [4, 0]]})
     assert backend.refusal(scheduled) is None
-    run = backend.measure(Trial(scheduled), lambda _: None)
+    run = backend.measure(Trial(scheduled, base=config), lambda _: None)
     assert isinstance(run, Measurement), run
     assert "num_speculative_tokens_per_batch_size" in Path("run/servers/0/vllm.yaml").read_text()
 

@@ -41,7 +41,7 @@ def length(cell: Any) -> int:
 def number(cell: Any) -> float | None:
     """None if it is no finite one."""
     if type(cell) is str and "," in cell:
-        if _GROUPED.fullmatch(cell.strip()):
+        if _GROUPED.fullmatch(cell.strip().removeprefix("-")):
             raise ValueError("may hold a thousands separator or a decimal comma. Write 1234 or 1.234")
         cell = cell.replace(",", ".")
     try:

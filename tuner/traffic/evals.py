@@ -1,6 +1,7 @@
 """The user's own eval: prompts or chats as in any traffic file, each with its answer."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from servetune.tuner.traffic.workloads import prompts_digest
 MAX_EVAL_ROWS = 100_000
 _KEY = "probes.eval"
 _FORMS = "Give each row a prompt, a question or messages, and an answer."
+_DECIMAL_COMMA, _POINTED_THOUSANDS = re.compile(r"-?\d+,\d+"), re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def _as_traffic(names: Sequence[str]) -> list[str]:
@@ -76,7 +78,7 @@ def load_eval(
 
 def _read(path: Path, scorer: ScorerName) -> tuple[TrafficFile, list[str]]:
     unused = Unused(source_of(path))
-    parser, prompts, answers = RowParser(unused, with_times=False), [], []
+    parser, prompts, answers, origins = RowParser(unused, with_times=False), [], [], []
     for index, row in enumerate(read_rows(path, _EVAL_ROWS, unused)):
         origin = f"{unused.source} {row[0]}"
         if index == MAX_EVAL_ROWS:
@@ -87,10 +89,24 @@ def _read(path: Path, scorer: ScorerName) -> tuple[TrafficFile, list[str]]:
             raise BadInput(f"{origin} asks the model for no text. {_FORMS}")
         prompts.append(prompt)
         answers.append(answer)
+        origins.append(origin)
     if not prompts:
         raise BadInput(f"{_KEY}: {path} holds no row. {_FORMS}")
+    if scorer == "number":
+        _check_points(answers, origins)
     layouts = list(parser.columns_by_names.values())
     return TrafficFile(path, _KEY, prompts, (), tuple(unused.notices()), layouts), answers
+
+
+def _check_points(answers: Sequence[str], origins: Sequence[str]) -> None:
+    """Where a comma marks decimals, a point may group thousands."""
+    if with_a_comma := next(filter(_DECIMAL_COMMA.fullmatch, answers), None):
+        for answer, origin in zip(answers, origins, strict=True):
+            if _POINTED_THOUSANDS.fullmatch(answer):
+                raise BadInput(
+                    f"{origin}: the point in the answer {answer!r} may group thousands, since another answer "
+                    f"is {with_a_comma!r}. Write all decimals with a point, and thousands with no mark."
+                )
 
 
 def _split(row: Row, origin: str, scorer: ScorerName) -> tuple[str, Row]:

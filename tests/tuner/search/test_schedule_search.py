@@ -12,8 +12,9 @@ from server_fixtures import started
 from servetune.runtime.scheduling.draft_schedule import length_at
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.reference import Counts
+from servetune.tuner.search.serving.drafting import tokens_per_step
 from servetune.tuner.search.serving.graph_solver import ListLimits
-from servetune.tuner.search.serving.schedule_solver import cheapest_schedule, tokens_per_step
+from servetune.tuner.search.serving.schedule_solver import cheapest_schedule
 from servetune.tuner.trials.timings import SizeCost
 
 QUICK = [

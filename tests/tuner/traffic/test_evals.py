@@ -65,6 +65,7 @@ def test_every_form_gives_the_same_eval(name, content, load, tmp_path):
         ({"prompt": "a", "answer": "(1"}, "regex", r"line 3: answer '\(1' is not a regular expression"),
         ({"prompt": "a", "answer": "many"}, "number", "line 3: answer 'many' is not a number"),
         ({"prompt": "a", "answer": "1,000"}, "number", "line 3: .* thousands separator or a decimal comma"),
+        ({"prompt": "a", "answer": "-1,000"}, "number", "line 3: .* thousands separator or a decimal comma"),
         ({"prompt": "a", "answer": ["1", "2"]}, "exact", "line 3: .* is not one answer"),
         ({"prompt": "a", "answer": "1", "Answer": "2"}, "exact", "line 3 has both"),
         ({"answer": "1"}, "exact", "line 3 holds no prompt"),
@@ -79,6 +80,12 @@ def test_every_form_gives_the_same_eval(name, content, load, tmp_path):
 def test_a_bad_row_is_refused_by_its_line(row, scorer, message, load):
     with pytest.raises(BadInput, match=message):
         load("a.jsonl", [ROWS[0], ROWS[0], row], scorer)
+
+
+def test_a_point_beside_decimal_commas_is_ambiguous(load):
+    assert load("a.csv", "prompt;answer\na;1.234\nb;2.5\n", "number").answers == ["1.234", "2.5"]
+    with pytest.raises(BadInput, match=r"line 2: .* '1\.234' may group thousands"):
+        load("a.csv", "prompt;answer\na;1.234\nb;2,5\n", "number")
 
 
 def test_an_empty_or_oversized_file_is_refused(load, monkeypatch):

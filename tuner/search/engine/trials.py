@@ -132,8 +132,9 @@ class EngineSearch(ServingSearch):
         fails_to_start = any(
             all(settings[name] == value for name, value in values.items()) for values in self._failed_starts
         )
-        has_a_bad_setup = self.setups.of(settings) in self.refused or self._has_failed_precision(settings)
-        is_ruled_out = fails_to_start or has_a_bad_setup or self._is_redundant(settings)
+        is_refused = self.setups.of(settings) in self.refused
+        is_inaccurate = self.setups.has_failed_precision(settings, self._standings.scored)
+        is_ruled_out = fails_to_start or is_refused or is_inaccurate or self._is_redundant(settings)
         return not (settings in self._opened_study.tried or is_ruled_out)
 
     def _tell(self, settings: Settings, outcome: Scored | Failure) -> Scored | Failure:

@@ -4,12 +4,13 @@ import math
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from servetune.runtime.scheduling.draft_schedule import DraftSchedule, decode_shapes, length_at, merged
 from servetune.tuner.config.graph_lists import ENGINE_LISTS
 from servetune.tuner.config.schema import Config
 from servetune.tuner.search.serving.batch_model import BatchModel
+from servetune.tuner.search.serving.drafting import Drafting
 from servetune.tuner.search.serving.graph_solver import Costs, ListLimits, cheapest_sizes
 from servetune.tuner.search.serving.schedule_solver import cheapest_schedule
 from servetune.tuner.search.serving.speculation import DRAFT, LENGTH, SCHEDULE
@@ -17,13 +18,6 @@ from servetune.tuner.trials.settings import Settings
 
 # An eager step costs several replays, so a list without padding that misses more steps than this loses.
 _MOST_EAGER = 0.1
-
-
-class Drafting(NamedTuple):
-    """What a schedule is solved from, beside the steps' costs."""
-
-    name: str  # of the draft
-    yields: Mapping[int, float]  # by draft length, a request's tokens in a step
 
 
 class GraphPlanner:

@@ -1,34 +1,13 @@
 """The draft length of each graph size, and the list of sizes, that give a workload's tokens soonest."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from servetune.runtime.scheduling.draft_schedule import DraftSchedule, merged
-from servetune.tuner.analysis.reference import Counts
 from servetune.tuner.search.serving.graph_solver import Costs, ListLimits, cheapest_sizes
 
 # A size keeps the length of the one below it unless another is this much faster, so that noise adds no step.
 _WORTH_A_CHANGE = 1.01
-
-
-def tokens_per_step(requests: Sequence[Counts], lengths: Collection[int]) -> dict[int, float]:
-    """What a request would get at each length, from a run at the longest.
-
-    Hits come in streaks, and a shorter draft takes more rounds over the same streak. Cutting each round
-    short instead would overlook those rounds, and undervalue short drafts.
-    """
-    streaks: list[int] = []  # in tokens, with the miss that ends each
-    for request in requests:
-        position, goes_on = 1, False
-        for one in request.rounds:
-            streaks += [1] * (one.position - position)
-            if not (goes_on and one.position == position):
-                streaks.append(0)
-            streaks[-1] += 1 + one.accepted
-            position, goes_on = one.position + 1 + one.accepted, one.accepted == max(lengths)
-        streaks += [1] * (len(request.output) - position)
-    return {n: sum(streaks) / sum(math.ceil(streak / (1 + n)) for streak in streaks) for n in lengths}
 
 
 def cheapest_schedule(

@@ -55,6 +55,12 @@ class Setups:
             first.setdefault(self.precision(scored.settings), scored)
         return first
 
+    def has_failed_precision(self, settings: Settings, trials: Iterable[Scored]) -> bool:
+        if not self.varies_precision:
+            return False
+        first = self.first_of_each_precision(trials).get(self.precision(settings))
+        return first is not None and not first.is_accurate
+
     def resolved(self, settings: Settings) -> Settings:
         """With the keys that follow its knobs, and without the values that have no effect."""
         config = self._job.config

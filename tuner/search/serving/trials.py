@@ -17,14 +17,13 @@ from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.judge import Judge
 from servetune.tuner.search.sampling.study import Direction, Study
 from servetune.tuner.search.serving.batch_model import BatchModel
-from servetune.tuner.search.serving.graph_planner import Drafting, GraphPlanner
+from servetune.tuner.search.serving.drafting import measured_drafting
+from servetune.tuner.search.serving.graph_planner import GraphPlanner
 from servetune.tuner.search.serving.knobs import Knob
-from servetune.tuner.search.serving.schedule_solver import tokens_per_step
 from servetune.tuner.search.serving.setup_jobs import job_under
 from servetune.tuner.search.serving.setups import Setups
 from servetune.tuner.search.serving.size_costs import costs_by_draft_length
 from servetune.tuner.search.serving.space import ServingSpace
-from servetune.tuner.search.serving.speculation import scheduled_draft
 from servetune.tuner.search.serving.standings import Scored, Standings, search_gates
 from servetune.tuner.stores import format_1
 from servetune.tuner.stores.steps import StoredTrial
@@ -78,7 +77,7 @@ class ServingSearch:
         self._tell(self._default, self._standings.default)
         with progress_bar("Precisions and layouts") as progress:
             for done, settings in enumerate(self.setups.all[1:]):
-                if self._has_failed_precision(settings):
+                if self.setups.has_failed_precision(settings, self._standings.scored):
                     continue
                 if len(self.outcomes) >= job.config.search.trials or job.budget_spent() >= 1:
                     left = len(self.setups.all) - 1 - done
@@ -113,7 +112,8 @@ class ServingSearch:
                 )
                 self.outcomes[self._default] = self._standings.default
                 return
-            tuned_job, drafting = self.job_of(self._tuned_setup), self._drafting()
+            tuned_job = self.job_of(self._tuned_setup)
+            drafting = measured_drafting(self._trial(self._tuned_setup), self._choices, self._judge)
             costs = costs_by_draft_length(tuned_job, batches, tiles, drafting.yields if drafting else ())
             self.graphs = GraphPlanner(tuned_job.config, batches, costs, drafting)
             self.proposed = self.graphs.proposed()
@@ -159,23 +159,6 @@ class ServingSearch:
     def _leave_out(self, settings: Settings, refusal: str) -> None:
         self.refused[settings] = refusal
         say(f"Left out {settings}: {refusal}.")
-
-    def _has_failed_precision(self, settings: Settings) -> bool:
-        if not self.setups.varies_precision:
-            return False
-        judged = self.setups.first_of_each_precision(self._standings.scored)
-        first = judged.get(self.setups.precision(settings))
-        return first is not None and not first.is_accurate
-
-    def _drafting(self) -> Drafting | None:
-        """Acceptance is that of the longest length's control, which that length's trials need anyway."""
-        config = self._job.config
-        if not (name := scheduled_draft(config, self._choices)):
-            return None
-        lengths = sorted({0, 1, *config.search.draft_lengths, *config.draft.lengths})
-        draft = config.draft.model_copy(update={"name": name, "length": lengths[-1], "schedule": None})
-        counts = self._judge.control(self._trial(self._tuned_setup), draft)
-        return Drafting(name, tokens_per_step(counts, lengths)) if any(r.rounds for r in counts) else None
 
     def _open_study(self) -> None:
         config, record = self._job.config, self._record

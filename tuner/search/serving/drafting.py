@@ -1,0 +1,47 @@
+"""How many tokens a step yields at each draft length."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from servetune.tuner.analysis.reference import Counts
+from servetune.tuner.jobs.judge import Judge
+from servetune.tuner.search.serving.speculation import scheduled_draft
+from servetune.tuner.trials.trial import Trial
+
+
+class Drafting(NamedTuple):
+    """What a schedule is solved from, beside the steps' costs."""
+
+    name: str  # of the draft
+    yields: Mapping[int, float]  # by draft length, a request's tokens in a step
+
+
+def measured_drafting(trial: Trial, choices: Mapping[str, Sequence[Any]], judge: Judge) -> Drafting | None:
+    """Acceptance is that of the longest length's control, which that length's trials need anyway."""
+    config = trial.config
+    if not (name := scheduled_draft(config, choices)):
+        return None
+    lengths = sorted({0, 1, *config.search.draft_lengths, *config.draft.lengths})
+    draft = config.draft.model_copy(update={"name": name, "length": lengths[-1], "schedule": None})
+    counts = judge.control(trial, draft)
+    return Drafting(name, tokens_per_step(counts, lengths)) if any(r.rounds for r in counts) else None
+
+
+def tokens_per_step(requests: Sequence[Counts], lengths: Collection[int]) -> dict[int, float]:
+    """What a request would get at each length, from a run at the longest.
+
+    Hits come in streaks, and a shorter draft takes more rounds over the same streak. Cutting each round
+    short instead would overlook those rounds, and undervalue short drafts.
+    """
+    streaks: list[int] = []  # in tokens, with the miss that ends each
+    for request in requests:
+        position, goes_on = 1, False
+        for one in request.rounds:
+            streaks += [1] * (one.position - position)
+            if not (goes_on and one.position == position):
+                streaks.append(0)
+            streaks[-1] += 1 + one.accepted
+            position, goes_on = one.position + 1 + one.accepted, one.accepted == max(lengths)
+        streaks += [1] * (len(request.output) - position)
+    return {n: sum(streaks) / sum(math.ceil(streak / (1 + n)) for streak in streaks) for n in lengths}
