@@ -6,7 +6,7 @@ from servetune.dashboards.base.chart import Axis, Chart, Plot, Point, Series
 from servetune.dashboards.base.numbers import figure, label_of
 from servetune.dashboards.base.page import Row, Section, Table
 from servetune.dashboards.sections.gates import metric_of, status_of
-from servetune.tuner.trials.results.tuning import JudgedPrecision, TuneResult
+from servetune.tuner.trials.results.tuning import JudgedPrecision, ScoredTrial, TuneResult
 from servetune.tuner.trials.settings import as_shown
 
 
@@ -14,8 +14,8 @@ def _name(precision: JudgedPrecision) -> str:
     return ", ".join(f"{key}={as_shown(value)}" for key, value in precision.settings.items())
 
 
-def _value(precision: JudgedPrecision, metric: str) -> float | None:
-    return next((gate.value for gate in precision.gates if metric_of(gate.name) == metric), None)
+def _values(precision: JudgedPrecision) -> str:
+    return ", ".join(map(as_shown, precision.settings.values()))
 
 
 def cost_of_the_gate(result: TuneResult) -> list[str]:
@@ -36,29 +36,34 @@ def precision_section(result: TuneResult) -> Iterator[Section]:
     if not result.precision:
         return
     judged = result.precision.judged
-    metrics = list(dict.fromkeys(metric_of(gate.name) for each in judged for gate in each.gates))
+    measured = {trial.name: trial.metrics for trial in result.trials if isinstance(trial, ScoredTrial)}
+    gated = [metric_of(gate.name) for each in judged for gate in each.gates if gate.is_a_test]
+    has_an_eval = any("eval_accuracy" in metrics for metrics in measured.values())
+    metrics = list(dict.fromkeys(gated + ["eval_accuracy"] * has_an_eval))
     rows = [
         Row(
-            _name(each),
-            [each.trial, figure(each.speed), *(figure(_value(each, metric)) for metric in metrics)],
+            _values(each),
+            [each.trial, figure(each.speed), *(figure(measured[each.trial].get(name)) for name in metrics)],
             status_of(each.gates),
         )
         for each in judged
     ]
     columns = ["judged in", label_of(result.objective[0]), *map(label_of, metrics)]
-    yield Section("Precision", [Table("precision", columns, rows, "accuracy gates")], leads=True)
+    table = Table(", ".join(judged[0].settings), columns, rows, "accuracy gates")
+    yield Section("Precision", [table], leads=True)
 
 
 def precision_chart(result: TuneResult) -> Iterator[Chart]:
     judged = result.precision.judged if result.precision else []
     plots = []
-    for name in dict.fromkeys(gate.name for each in judged for gate in each.gates):
+    for name in dict.fromkeys(gate.name for each in judged for gate in each.gates if gate.is_a_test):
         passing, failing, limits = (list[Point]() for _ in range(3))
         for each in judged:
             for gate in (gate for gate in each.gates if gate.name == name and gate.value is not None):
-                label = ", ".join(map(as_shown, each.settings.values()))
                 hover = f"{_name(each)}: {figure(gate.value)} at {figure(each.speed)}"
-                (passing if each.passed else failing).append(Point(gate.value or 0, each.speed, hover, label))
+                (passing if each.passed else failing).append(
+                    Point(gate.value or 0, each.speed, hover, _values(each))
+                )
                 limits.append(Point(gate.limit, each.speed, f"{name}: at least {figure(gate.limit)}"))
         if not limits:
             continue

@@ -3,6 +3,7 @@
 Each holds what the fixture's commands left on the modelled worker, without the reports and MLflow's files.
 """
 
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -61,6 +62,19 @@ def test_a_reference_and_a_tile_table_open_whole(released, result):
     assert [len(request.output) for request in reference.requests] == [128] * 24
     assert len(table.entries) == sum(row["kept"] for row in result("tuned")["tiles"]) > 0
     assert {entry.shape.weights for entry in table.entries} == {"mxfp8", "nvfp4"}
+
+
+def test_a_run_with_a_schedule_an_eval_and_precisions_opens_whole(servetune):
+    """From a real `tune` on a CPU, with a search over four weight formats."""
+    shutil.unpack_archive(DATA / "released/format_2_precisions.zip")
+    reference = Reference.read(Path("tuned"))
+    assert (len(reference.eval_marks), sum(reference.eval_marks)) == (24, 20)
+    assert reference.conditions["draft.schedule"] == [[2, 3], [6, 0]]
+    assert {one.drafted for request in reference.requests for one in request.rounds} == {3}
+    assert servetune("report", "report.from=tuned").code == 0
+    table = Path("tuned/report.md").read_text().partition("Precision")[2]
+    assert re.search(r"nvfp4 .*FAILED.* 0\.883 ", table)
+    assert re.search(r"fp8 .*passed.* 1\.000 .* 0\.750 ", table)
 
 
 def test_a_study_from_before_rows_had_settings_goes_on_without_them(modelled, result):
