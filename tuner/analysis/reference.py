@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import ValidationError, field_serializer
 
 from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import RunWarning
@@ -28,6 +28,15 @@ class Counts(Frozen):
     rounds: tuple[Round, ...]
     correct: bool | None
     tally: DraftCounts | None = None
+
+    def with_implied_length(self, draft_length: int | None) -> "Counts":
+        rounds = (one._replace(drafted=0) if one.drafted == draft_length else one for one in self.rounds)
+        return self.model_copy(update={"rounds": tuple(rounds)})
+
+    @field_serializer("rounds")
+    def _stored_rounds(self, rounds: tuple[Round, ...]) -> list[tuple[int, ...]]:
+        """Scripts that were written for format 1 unpack three numbers."""
+        return [tuple(one) if one.drafted else one[:3] for one in rounds]
 
 
 def counts_of(measurement: Measurement) -> tuple[Counts, ...]:
@@ -76,6 +85,7 @@ class Reference(Frozen):
 
     @classmethod
     def of(cls, config: Config, loaded: Loaded, measurement: Measurement, passed: bool) -> "Reference":
+        fixed_length = None if config.draft.follows_the_load else measurement.draft_length
         return cls(
             format=2,
             conditions=conditions_of(config, loaded.prompts_digest, measurement.draft_length),
@@ -94,7 +104,7 @@ class Reference(Frozen):
             },
             fault=config.fault,
             passed=passed,
-            requests=counts_of(measurement),
+            requests=tuple(counts.with_implied_length(fixed_length) for counts in counts_of(measurement)),
             eval_digest=loaded.eval_digest,
             eval_marks=tuple(answer.correct for answer in measurement.answers),
         )

@@ -135,7 +135,7 @@ def modelled_run(rng, slowness, agreement):
         for index, p in enumerate(agreement)
     ]
     kv, goodput = SimpleNamespace(draft_bytes_per_token=1), SimpleNamespace(is_set=False)
-    facts = {"draft_length": 3, "figures": {}, "gpus": 1, "is_of_a_server": False}
+    facts = {"draft_length": 3, "figures": {}, "gpus": 1, "is_of_a_server": False, "answers": ()}
     return SimpleNamespace(requests=requests, kv=kv, goodput=goodput, **facts)
 
 
