@@ -43,7 +43,7 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
         "workload.concurrency": 32,
         "workload.max_tokens": 512,
         "workload.prompt_tokens": 256,
-        "search.trials": 20,
+        "search.trials": 16,
         "search.finalists": 3,
         "search.confirm_repeats": 6,  # even, so that a steady drift cancels
     },
