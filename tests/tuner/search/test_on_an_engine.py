@@ -78,12 +78,10 @@ def long_prompts(ask):
 def test_live_limits_take_no_start_and_the_winner_is_confirmed_from_its_export(ask, long_prompts, result):
     ask("tune", *started(step_s=1, effects=LIMITS, release="0.26.0"), *SMALL, "search.trials=11")
     found = result("run")
-    assert (found["verdict"], found["server_starts"], starts(), len(found["trials"])) == (
-        "improved",
-        5,
-        5,
-        11,
-    )
+    assert (found["verdict"], len(found["trials"])) == ("improved", 11)
+    # Besides the baseline, only n-gram drafts need a start before the four that confirm.
+    assert [trial["draft"] for trial in found["trials"]] == ["none"] * 10 + ["ngram"]
+    assert found["server_starts"] == starts() == 2 + 4
     assert {"max-num-batched-tokens": 1024, "max-num-seqs": 3}.items() <= best()["args"].items()
     assert [trial["live"] for trial in found["trials"] if "metrics" in trial][:2] == [False, True]
     # A threshold is tried only under a token budget that leaves it something to cut.
@@ -188,6 +186,7 @@ def test_our_runtimes_keys_make_its_export_the_base(ask, result):
         "tune",
         *started(release="0.36.0"),
         *SMALL,
+        "draft=none",
         "search.max_batches=[2]",
         "search.trials=2",
         "search.prune=false",

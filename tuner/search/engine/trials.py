@@ -11,7 +11,7 @@ from servetune.tuner.search.engine.graph_limit import with_its_servers_graphs
 from servetune.tuner.search.engine.knobs import THRESHOLD_KNOB, has_an_idle_threshold
 from servetune.tuner.search.engine.starts import Starts
 from servetune.tuner.search.engine.ties import simplest_first
-from servetune.tuner.search.serving.speculation import one_change
+from servetune.tuner.search.serving.speculation import DRAFT, one_change
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.trials import ServingSearch
 from servetune.tuner.trials.failure import Failure
@@ -53,13 +53,15 @@ class EngineSearch(ServingSearch):
 
     def _on_the_baselines_server(self) -> Iterator[Settings]:
         trials = self._job.config.search.trials
-        later = sum(
-            len(self._space.first_values(knob.name))
+        starts = {
+            knob.name: len(self._space.first_values(knob.name))
             for knob in self._starts.restarting
             if knob not in self.setups.knobs
-        )
-        later += len(self.setups.all[1:])
-        most = min(math.ceil(_FIRST_STARTS_SHARE * trials), trials - later) if later else trials
+        }
+        later = sum(starts.values()) + len(self.setups.all[1:])
+        # Trying another draft is no reason to leave live values untried.
+        share = _FIRST_STARTS_SHARE if later > starts.get(DRAFT, 0) else 1
+        most = min(math.ceil(share * trials), trials - later)
         for settings in self._live_changes(self._default):
             if len(self.outcomes) >= most:
                 return
