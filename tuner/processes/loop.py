@@ -17,6 +17,7 @@ from typing import Literal, NoReturn
 
 from servetune.runtime.base.errors import BadInput, PeerLost
 from servetune.tuner.base.disk import full_disk_behind
+from servetune.tuner.base.garbage import without_collections
 from servetune.tuner.processes.calls import Call
 from servetune.tuner.processes.worker import WorkerFault
 from servetune.tuner.trials.trial import Progress
@@ -35,7 +36,8 @@ def answer_calls(make_services: Callable[[Progress, Connection], Sequence[object
             last_report = time.monotonic()
             connection.send(("progress", fraction))
 
-    services = make_services(report, connection)
+    with without_collections():  # it imports torch and transformers
+        services = make_services(report, connection)
     while True:
         try:
             call: Call[object] = connection.recv()
