@@ -22,26 +22,29 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, as --gpu or a named file does"
     )
+    parser.addoption("--exhaustive", action="store_true", help="add the slow tests, and what CI leaves out")
 
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     gc.set_threshold(50_000)  # with torch and MLflow loaded, collections take a tenth of the time
+    config.option.thorough |= config.option.exhaustive
     os.environ.pop("SERVETUNE_GEMM_BACKEND", None)
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _is_thorough(item):
+def _is_marked(item, name):
     """A mark with words covers only the cases whose ids hold one of them."""
-    mark, case = item.get_closest_marker("thorough"), item.name.partition("[")[2]
+    mark, case = item.get_closest_marker(name), item.name.partition("[")[2]
     return mark and (not mark.args or any(word in case for word in mark.args))
 
 
 def pytest_collection_modifyitems(config, items):
     names_files = all(".py" in argument for argument in config.args)
-    runs_slow_tests = names_files or config.getoption("--thorough") or config.getoption("--gpu")
+    runs_every_case = names_files or config.getoption("--exhaustive") or config.getoption("--gpu")
+    runs_slow_tests = runs_every_case or config.getoption("--thorough")
 
     def wanted(item):
         for name in ("vllm", "clients"):
@@ -49,7 +52,9 @@ def pytest_collection_modifyitems(config, items):
                 return False
         if item.get_closest_marker("services") and not config.getoption("--services"):
             return False
-        if _is_thorough(item) and not runs_slow_tests:
+        if _is_marked(item, "thorough") and not runs_slow_tests:
+            return False
+        if _is_marked(item, "exhaustive") and not runs_every_case:
             return False
         needs_gpu = item.get_closest_marker("gpu") is not None
         return needs_gpu or "device" in item.fixturenames if config.getoption("--gpu") else not needs_gpu

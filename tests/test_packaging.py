@@ -43,6 +43,7 @@ def test_no_module_lies_loose_beside_the_layers():
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 @pytest.mark.thorough
+@pytest.mark.exhaustive("git")
 def test_an_install_runs_tune(route, sources, checkpoints, tmp_path):
     requirement = f"git+{sources.as_uri()}"
     if route == "wheel":

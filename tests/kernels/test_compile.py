@@ -32,6 +32,7 @@ ONLY_ON_HOPPER = {"direct_gemm", "prefill_kernel"}
 
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.thorough("A100", "L4", "B200")
+@pytest.mark.exhaustive("A100")
 def test_every_kernel_compiles_for_the_gpus_that_it_is_offered_on(name, tmp_path, request):
     thorough = request.config.getoption("--thorough")
     gpu, script = GPUS[name], SUPPORT / "compile_for.py"

@@ -31,6 +31,12 @@ _IMPORTS = {
         "transformers.models.auto.tokenization_auto",
         "transformers.tokenization_utils_tokenizers",
     ],
+    "servetune.tuner.worker.server_front": [
+        "servetune.runtime.server.front",
+        "servetune.tuner.processes.loop",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.tokenization_utils_tokenizers",
+    ],
     "modelled_host": ["modelled_host"],
     **{
         f"servetune.tuner.processes.{name}": ["servetune.tuner.processes.loop"]
@@ -38,21 +44,26 @@ _IMPORTS = {
     },
 }
 _READ_AT_IMPORT = ("CUDA_", "HF_", "OMP_", "PYTHON", "TRANSFORMERS_", "TRITON_INTERPRET")
-_servers = {}
+SERVERS = {}
 
 
 def popen(command, *, env, pass_fds, **options):
     module = command[command.index("-m") + 1]
     if module not in _IMPORTS:
         return subprocess.Popen(command, env=env, pass_fds=pass_fds, **options)
+    return _ForkedWorker(server_for(module, env)[0], env, *pass_fds)
+
+
+def server_for(module, env):
+    """Its key in SERVERS, and its socket."""
     key = module, frozenset(item for item in env.items() if item[0].startswith(_READ_AT_IMPORT))
-    if key not in _servers:
+    if key not in SERVERS:
         ours, theirs = socket.socketpair()
         with theirs:
             server = [sys.executable, "-P", __file__, *_IMPORTS[module]]
             subprocess.Popen(server, stdin=theirs, env=env, cwd="/", start_new_session=True)
-        _servers[key] = ours
-    return _ForkedWorker(key, env, *pass_fds)
+        SERVERS[key] = ours
+    return key, SERVERS[key]
 
 
 # Takes the place of `subprocess` in servetune.tuner.processes.worker.
@@ -63,7 +74,7 @@ class _ForkedWorker:
     """As much of Popen as a `Worker` uses."""
 
     def __init__(self, key, environment, calls):
-        server, (self._link, link), (stdin, self._stdin) = _servers[key], Pipe(), Pipe(duplex=False)
+        server, (self._link, link), (stdin, self._stdin) = SERVERS[key], Pipe(), Pipe(duplex=False)
         with link, stdin:
             socket.send_fds(server, [b"."], [stdin.fileno(), 1, 2, calls, link.fileno(), server.fileno()])
         self._link.send((key, environment, Path.cwd()))
@@ -111,7 +122,7 @@ def _work(stdin, stdout, stderr, calls, link, server):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    _servers[key], process.subprocess = socket.socket(fileno=server), SUBPROCESS  # for its context role
+    SERVERS[key], process.subprocess = socket.socket(fileno=server), SUBPROCESS  # for its context role
     sys.argv[1:] = [str(calls)]
     runpy.run_module(key[0], run_name="__main__")
 

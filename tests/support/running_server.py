@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+import forking_command
+
 
 def eventually(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
@@ -104,17 +106,22 @@ class RunningServer(Reachable):
         return next(child for child in children if f"servetune.tuner.worker.{module}" in child.cmdline())
 
 
+def _fresh_command(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "servetune", *map(str, arguments)], **options)
+
+
 @contextmanager
-def running_server(folder, *arguments, key=None):
+def running_server(folder, *arguments, key=None, forks=False):
+    """With `forks` it starts in a second or two, but has no `processes` to look at."""
     environment = {name: value for name, value in os.environ.items() if name != "SERVETUNE_API_KEY"}
     environment |= {"OMP_NUM_THREADS": "1", "SERVETUNE_LOCK_DIR": str(folder)}
     environment |= {"SERVETUNE_API_KEY": key} if key else {}
-    command = [sys.executable, "-m", "servetune", "serve", *map(str, arguments), "serve.port=0"]
+    start, words = forking_command.start if forks else _fresh_command, ["serve", *arguments, "serve.port=0"]
     log = folder / "server.log"
     with (
         log.open("w") as stderr,
-        subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+        start(
+            *words, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
         ) as process,
     ):
         try:

@@ -85,6 +85,7 @@ def test_a_5_percent_drop_across_all_requests_is_flagged(settings):
 
 
 @pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_5_percent_drop_from_a_few_broken_handoffs_is_flagged(settings):
     broken = recorded("drop_draft_kv").requests
     share, drop = flagged_share(

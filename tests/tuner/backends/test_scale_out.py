@@ -39,6 +39,7 @@ def modelled_cluster():
 
 @pytest.mark.services
 @on_the_cluster
+@pytest.mark.exhaustive
 def test_a_real_study_on_ray_and_postgres_loses_nothing_when_a_worker_is_killed(
     servetune, checkpoints, heads, postgres, mlflow_runs, result
 ):
@@ -132,6 +133,7 @@ def test_a_lost_worker_is_not_replaced_by_an_unlike_one(modelled, result):
     "launcher",
     ["joblib", "submitit_local", pytest.param("ray", marks=[pytest.mark.services, on_the_cluster])],
 )
+@pytest.mark.exhaustive("submitit")
 def test_a_sweep_runs_through_each_launcher(launcher, servetune, checkpoints, result, mlflow_runs):
     address = [f"hydra.launcher.ray.init.address={os.environ.get('SERVETUNE_TEST_RAY')}"] * (
         launcher == "ray"

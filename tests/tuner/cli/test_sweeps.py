@@ -80,6 +80,7 @@ def holder_of(folder):
     return next(holders, None)
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_its_launcher_loses_counts_as_failed(servetune, checkpoints):
     running = jobs_through("submitit_local", checkpoints, "measure", "workload.max_tokens=2,200")
     forked.wait_until(lambda: Path("sweep/.unfinished-sweep/1.json").exists())

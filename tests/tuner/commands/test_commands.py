@@ -125,6 +125,7 @@ def test_a_bad_model_or_prompt_exits_with_2_and_leaves_no_run(fault, servetune, 
 
 
 @pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_an_interrupted_tune_closes_its_runs_and_the_ui_shows_them(servetune, checkpoints, mlflow_runs):
     servetune("ui").assert_refused("holds no runs")
     command = [sys.executable, "-m", "servetune"]

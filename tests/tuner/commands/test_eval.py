@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ PLAIN_SCORERS = {
 }
 
 
+@cache
 def plain_replies(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer(f"[{prompt}]>")["input_ids"] for prompt in PROMPTS]
@@ -65,7 +67,8 @@ def tiny(servetune, checkpoints):
 
 @pytest.fixture(scope="module")
 def at_our_server(checkpoints, tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("served"), f"model.path={checkpoints('llama')}") as server:
+    model = f"model.path={checkpoints('llama')}"
+    with running_server(tmp_path_factory.mktemp("served"), model, forks=True) as server:
         yield f"backend.url={server.url}"
 
 
@@ -105,7 +108,7 @@ def test_a_floor_and_a_reference_catch_a_precision_that_changes_the_answers(tiny
     servetune("measure", "gates.min_eval_accuracy=0.5").assert_refused("needs a file at probes.eval")
 
 
-def test_logprobs_give_a_servers_agreement(tiny, servetune, result, at_our_server):
+def test_logprobs_give_a_servers_agreement(tiny, servetune, result, at_our_server, tmp_path):
     arguments = [
         *tiny("exact")[0][:5],
         "workload.requests=8",
@@ -113,7 +116,8 @@ def test_logprobs_give_a_servers_agreement(tiny, servetune, result, at_our_serve
         "gates.min_logit_agreement=0.99",
     ]
     assert servetune("measure", *arguments, at_our_server, "out=plain").code == 0
-    assert servetune("measure", *arguments, "model.quantization=nvfp4", "out=rounded").code == 3
+    with running_server(tmp_path, arguments[0], "model.quantization=nvfp4", forks=True) as rounding:
+        assert servetune("measure", *arguments, f"backend.url={rounding.url}", "out=rounded").code == 3
     assert result("plain")["metrics"]["logit_agreement"] == 1
     assert 0.1 < result("rounded")["metrics"]["logit_agreement"] < 0.95
 

@@ -2,13 +2,12 @@
 
 import json
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
+import forking_command
 from servetune.tuner.traffic.training import MOST_HELD_OUT, with_some_held_out
 from tiny_models import REPETITIVE, random_prompts
 
@@ -56,7 +55,7 @@ def test_it_reports_the_acceptance_that_measure_finds_on_the_held_out_prompts(
 @pytest.mark.thorough
 def test_a_killed_training_goes_on_from_its_checkpoint_to_the_same_head(training, servetune, result):
     arguments = [*training, "train.epochs=6", "train.holdout=0", "train.checkpoint_s=0.2"]
-    with subprocess.Popen([sys.executable, "-m", "servetune", *arguments, "out=run"]) as process:
+    with forking_command.start(*arguments, "out=run") as process:
         while not list(Path().glob("servetune-home/training/*/heads.pt")):
             assert process.poll() is None
             time.sleep(0.02)

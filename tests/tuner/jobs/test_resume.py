@@ -43,7 +43,8 @@ def optuna_trials(storage):
         return [trial for name in names for trial in optuna.load_study(study_name=name, storage=store).trials]
 
 
-def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlflow_runs, result):
+@pytest.mark.exhaustive("postgres")
+def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlflow_runs, result, request):
     modelled.set(device="Modelled GPU", seconds=0.02)
     arguments = [
         "tune",
@@ -55,7 +56,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(storage, modelled, mlfl
     arguments += ["out=run", f"search.storage={storage or 'null'}"]
     rng, calls_in_all = random.Random(0), 4 * 6 + 4 * 12 + 3 + 25 + 3 * 2 + 2 * 6
     # The first kills fall while the stores are being created, and the others after a random call.
-    early, later = (2, 4) if storage else (4, 16)
+    early, later = (4, 16) if request.config.getoption("--exhaustive") and not storage else (2, 6)
     moments = [*[0] * early, *sorted(rng.sample(range(1, calls_in_all - 8), later))]
     before = [], []
     for moment in moments:

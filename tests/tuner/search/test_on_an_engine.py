@@ -129,6 +129,7 @@ def test_the_graphs_are_those_of_the_server_that_was_started_with_room(ask, resu
         "+backend.args.gear=1",
     ],
 )
+@pytest.mark.exhaustive("max-cudagraph")
 def test_no_graph_flag_is_added_where_it_is_refused_or_changes_nothing(graphs, ask, result):
     budget = "+search.space.backend.args.max-num-batched-tokens=[256]"
     ask("tune", *with_graphs(200 if "gear" not in graphs else 300), budget, graphs, "search.trials=4")

@@ -38,6 +38,7 @@ def server(request, checkpoints, tmp_path_factory):
         *(f"model.path={checkpoints('llama')}", "serve.name=tiny", "serve.context=256", "engine.max_batch=8"),
         *(argument.format(heads=heads) for argument in arguments),
         key="s3cret",
+        forks=True,
     ) as running:
         running.has_draft = bool(heads)
         yield running

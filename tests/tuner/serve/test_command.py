@@ -176,6 +176,7 @@ def test_no_client_is_left_hanging_when_the_engine_dies(tiny, tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("victim", ["front", "context role", "command"])
+@pytest.mark.exhaustive("front", "context role")
 def test_an_idle_server_goes_with_any_of_its_processes(tiny, tmp_path, victim):
     arm = "disaggregated" if victim == "context role" else "aggregated"
     with running_server(tmp_path, tiny, f"arm={arm}") as server:

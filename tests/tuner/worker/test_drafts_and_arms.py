@@ -202,6 +202,7 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize("victim", ["context role", "worker"])
+@pytest.mark.exhaustive("worker")
 def test_a_role_that_dies_ends_the_run_and_leaves_no_process(victim, checkpoints, tmp_path, device):
     endless = [
         "workload=synthetic",
