@@ -51,17 +51,25 @@ def parse_vllm(file):
 def parse_sglang(file):
     from sglang.srt.model_executor import cuda_graph_config
     from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.speculative.adaptive_spec_params import AdaptiveSpeculativeParams
 
     cuda_graph_config.default_prefill_backend = lambda: cuda_graph_config.Backend.BREAKABLE  # as on CUDA
 
-    arguments = prepare_server_args(["--config", file, "--device", "cuda"])
+    schedule = Path(file).with_name("sglang-schedule.json")
+    scheduling = ["--speculative-adaptive-config", str(schedule)] if schedule.exists() else []
+    arguments = prepare_server_args(["--config", file, "--device", "cuda", *scheduling])
     arguments.resolve_once()
     arguments.check_server_args()
     settled = arguments.resolved_dict()
     # The file's keys as SGLang settled them: it may overrule one.
     given = {key.replace("-", "_"): value for key, value in yaml.safe_load(Path(file).read_text()).items()}
     overruled = {key: settled.get(key) for key, value in given.items() if settled.get(key) != value}
-    return {"graphs": settled["cuda_graph_config"], "overruled": overruled}
+    found = {"graphs": settled["cuda_graph_config"], "overruled": overruled}
+    if scheduling:
+        steps = AdaptiveSpeculativeParams(settled["speculative_num_steps"], str(schedule))
+        batches = range(1, settled["max_running_requests"] + 1)
+        found["drafts by batch"] = [steps.get_steps_for_batch(batch) for batch in batches]
+    return found
 
 
 if __name__ == "__main__":
