@@ -80,6 +80,8 @@ def test_values_of_every_kind(sides):
     assert [config.graphs.batch_sizes[:3] for config in lists.values()] == [(1, 2), (), (1, 2, 4)]
     drafts = sides("compare.key=draft", "compare.values=[none,mha]", "draft=gqa")
     assert [config.draft.name for config in drafts.values()] == ["none", "mha"]
+    schedules = sides("compare.key=draft.schedule", "compare.values=[null,[[4,5],[64,0]],[[64,2]]]")
+    assert [config.draft.schedule for config in schedules.values()] == [None, ((4, 5), (64, 0)), ((64, 2),)]
     Path("conf").mkdir()
     Path("conf/mine.yaml").write_text(
         'defaults: [config, _self_]\ncompare: {key: gemm.tiles, values: [null, shipped, "l\'été (1).json"]}'
@@ -101,6 +103,7 @@ def test_values_of_every_kind(sides):
         (["compare.key=draft", "compare.values=[mha,big]"], ["draft: 'big'", "gqa"]),
         (["compare.key=draft", "compare.values=[mha,1]"], ["draft"]),
         (["compare.key=kv.dtype", "compare.values=[fp8,{a:1}]"], ["compare.values:"]),
+        (["compare.key=draft.schedule", "compare.values=[null,[[8,1],[4,2]]]"], ["draft.schedule"]),
         (["compare.key=gemm.tiles", "compare.values=[null,absent.json]"], ["absent.json cannot be read"]),
         (["compare.key=draft", "compare.values=[mha,gqa]", "gates.record=here"], ["gates.record"]),
     ],

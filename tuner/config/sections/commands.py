@@ -13,11 +13,12 @@ from servetune.tuner.traffic.settings import MAX_REQUESTS
 _Dimension = Annotated[int, whole(1, 1 << 20)]
 _GemmShape = tuple[_Dimension, Annotated[_Dimension, Field(multiple_of=32)], _Dimension]
 _Scalar = bool | int | float | str | None
+_Item = _Scalar | tuple[_Scalar, ...]  # a draft schedule's items are pairs
 
 
 class CompareConfig(Frozen):
     key: str | None = Field(description="a key or a group, such as gemm.backend")
-    values: tuple[_Scalar | tuple[_Scalar, ...], ...] = Field(
+    values: tuple[_Scalar | tuple[_Item, ...], ...] = Field(
         max_length=16, description="a list of up to 16, such as [native,auto]"
     )
     repeats: int = whole(2, 1000)
