@@ -222,11 +222,11 @@ class Engine:
         slots, query_lengths = [row.slot for row in plan.rows], [row.query_length for row in plan.rows]
         if prefills:
             self.counts.prefill += 1
-            if not scores and rows <= self.prefill_graphs.rows:
+            if not scores:
                 self.counts.prefill_by_tokens[tokens] += 1
-            if not scores and (size := self.prefill_graphs.size_for(rows, tokens)):
+            if not scores and (shape := self.prefill_graphs.shape_for(rows, tokens)):
                 self.counts.prefill_replays += 1
-                return self.prefill_graphs.replay(slots, query_lengths, size), EAGER
+                return self.prefill_graphs.replay(slots, query_lengths, shape), EAGER
         else:
             self.counts.decode_by_batch[rows] += 1
             if size := self.graphs.size_for(rows):

@@ -3,16 +3,34 @@
 Attention reads its rows' lengths on the device, so a graph holds the whole step and needs no cuts around it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
+
+from torch.nn.functional import pad
 
 from servetune.kernels.gemm.routes import Gemm
 from servetune.runtime.engine.graphs import Replays
 from servetune.runtime.engine.step import StepProgram, StepResult
 from servetune.runtime.kv.batch import upload
 
-# Every row passes through the LM head and the drafter, in use or not.
-_MOST_ROWS = 64
+# Every row passes through the LM head and the drafter, in use or not. So a count has a graph for few rows,
+# and others for larger batches.
+_FEW_ROWS, _GROWTH = 64, 4
+
+
+class PrefillShape(NamedTuple):
+    tokens: int
+    rows: int
+
+
+def _shapes(token_counts: Sequence[int], max_batch: int) -> Iterator[PrefillShape]:
+    for tokens in sorted(token_counts):
+        rows = min(_FEW_ROWS, max_batch)
+        yield PrefillShape(tokens, rows)
+        while rows < min(tokens, max_batch):
+            rows = min(_GROWTH * rows, tokens, max_batch)
+            yield PrefillShape(tokens, rows)
 
 
 class PrefillGraphs:
@@ -20,26 +38,25 @@ class PrefillGraphs:
 
     def __init__(self, program: StepProgram, gemm: Gemm, token_counts: Sequence[int]) -> None:
         self._program, self._gemm = program, gemm
-        self._sizes = sorted(token_counts)
-        self._device = program.model.device
-        self.rows = min(program.table.padding_slot, _MOST_ROWS)
-        self._slots = upload([program.table.padding_slot] * (self.rows + 1), self._device)
-        self._starts = upload([0] * (self.rows + 2), self._device)
-        self.replays = Replays(self.run_uncaptured, self._sizes, self._device)
+        self._device, self._padding_slot = program.model.device, program.table.padding_slot
+        self._shapes = list(_shapes(token_counts, max_batch=self._padding_slot))
+        most_rows = max((shape.rows for shape in self._shapes), default=0)
+        self._slots = upload([self._padding_slot] * (most_rows + 1), self._device)
+        self._starts = upload([0] * (most_rows + 1), self._device)
+        self.replays = Replays(self.run_uncaptured, self._shapes, self._device)
 
-    def size_for(self, rows: int, tokens: int) -> int | None:
+    def shape_for(self, rows: int, tokens: int) -> PrefillShape | None:
         """The graph that serves a step, or None if the step runs eagerly."""
-        fitting = (size for size in self._sizes if size >= tokens)
-        return next(fitting, None) if rows <= self.rows else None
+        return next((shape for shape in self._shapes if shape.tokens >= tokens and shape.rows >= rows), None)
 
-    def replay(self, slots: Sequence[int], query_lengths: Sequence[int], size: int) -> StepResult:
-        unused = self.rows - len(slots)
+    def replay(self, slots: Sequence[int], query_lengths: Sequence[int], shape: PrefillShape) -> StepResult:
+        unused = shape.rows - len(slots)
         starts = [*accumulate([*query_lengths, *[0] * unused], initial=0)]
-        self._slots[:-1] = upload([*slots, *[self._program.table.padding_slot] * unused], self._device)
-        self._starts[:-1] = upload(starts, self._device)
-        return self.replays.run(size) or self.run_uncaptured(size)
+        self._slots[: shape.rows + 1] = upload([*slots, *[self._padding_slot] * (unused + 1)], self._device)
+        self._starts[: shape.rows + 1] = upload(starts, self._device)
+        return self.replays.run(shape) or self.run_uncaptured(shape)
 
-    def run_uncaptured(self, size: int) -> StepResult:
+    def run_uncaptured(self, shape: PrefillShape) -> StepResult:
         """What a graph holds, launched op by op on the rows of the last replay."""
-        self._starts[-1:].fill_(size)
-        return self._program(self._slots, self._starts, size, self._gemm)
+        starts = pad(self._starts[: shape.rows + 1], (0, 1), value=shape.tokens)
+        return self._program(self._slots[: shape.rows + 1], starts, shape.tokens, self._gemm)

@@ -8,6 +8,7 @@ from servetune.kernels.gemm.rules import default_tile
 from servetune.kernels.gemm.tiles import Tile
 from servetune.kernels.launch.timing import capture
 from servetune.kernels.shapes.gemm import Shape
+from servetune.runtime.drafts.ngram import NGram
 from servetune.runtime.linear.layers import Linear
 from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
@@ -133,16 +134,32 @@ def test_prefill_graphs_change_no_token(pages, temperature, checkpoints, device)
     assert (engine.counts.preemptions > 0) == (pages == 30)
 
 
-def test_a_step_with_too_many_rows_for_a_prefill_graph_runs_eagerly(checkpoints):
-    graphs = make_engine(
-        load(checkpoints("llama"), torch.device("cpu")), max_batch=70, prefill_graphs=(80, 128)
-    ).prefill_graphs
-    assert [graphs.size_for(*step) for step in ((64, 64), (65, 65), (1, 81), (2, 129))] == [
-        80,
-        None,
-        128,
-        None,
-    ]
+def test_a_step_takes_the_prefill_graph_with_the_fewest_tokens_and_rows(checkpoints):
+    model = load(checkpoints("llama"), torch.device("cpu"))
+    graphs = make_engine(model, max_batch=300, prefill_graphs=(80, 512)).prefill_graphs
+    shapes = {
+        (64, 64): (80, 64),
+        (65, 65): (80, 80),
+        (1, 81): (512, 64),
+        (65, 81): (512, 256),
+        (257, 300): (512, 300),
+        (2, 513): None,
+    }
+    assert {step: graphs.shape_for(*step) for step in shapes} == shapes
+
+
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_prefill_graphs_of_few_and_of_many_rows_take_turns(draft, checkpoints, device):
+    model, prompts = load(checkpoints("qwen3"), device), [p[:3] * 2 for p in random_prompts(180)]
+    settings = {"pages": 1200, "max_batch": 90, "prefill_chunk": 90}
+    expected = generate(make_engine(model, **settings), prompts, 12)
+    drafting = {"drafter": NGram(1, 3), "draft_length": 2} if draft else {}
+    engine = make_engine(model, prefill_graphs=(128, 384), **settings, **drafting)
+    shapes, replay = [], engine.prefill_graphs.replay
+    engine.prefill_graphs.replay = lambda *step: shapes.append(step[-1]) or replay(*step)
+    assert generate(engine, prompts, 12) == expected
+    assert len(shapes) == engine.counts.prefill
+    assert {shape.rows for shape in shapes} == {64, 90}
 
 
 @pytest.mark.parametrize("backend", ["native", "triton"])
