@@ -109,6 +109,17 @@ goodput:
   tpot_ms: null
   latency_ms: null
 
+capacity:
+  attainment: 0.9
+  demand: null
+  width: 0.1
+  max_requests: auto
+  trial_requests: auto
+
+cost:
+  gpu_hour: null
+  gpus: 1
+
 probes:
   logit_requests: auto
   multiple_choice: null

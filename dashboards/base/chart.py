@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Colour = Literal["blue", "orange", "green", "grey", "purple", "red", "teal", "brown"]
-# A rule is a vertical line at a point's x, and steps hold each value until the next.
-Mark = Literal["bar", "dot", "cross", "diamond", "steps", "rule"]
+# A rule is a vertical line at a point's x, and a level a horizontal one at its y. Steps hold each value
+# until the next, and a line only joins its points.
+Mark = Literal["bar", "dot", "cross", "diamond", "steps", "line", "rule", "level"]
 
 
 @dataclass(frozen=True)

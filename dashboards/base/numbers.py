@@ -4,6 +4,8 @@ from servetune.tuner.trials.findings import Gain
 
 # A unit follows the comma.
 METRICS = {
+    "capacity_req_s": "capacity, requests/s",
+    "cost_per_million_output_tokens": "cost of a million output tokens",
     "output_tok_s": "output tokens/s",
     "total_tok_s": "total tokens/s",
     "user_tok_s": "tokens/s for each user",
@@ -27,6 +29,8 @@ METRICS = {
 # These are shown only where a gate or an objective is about them.
 _OTHER_METRICS = {
     "output_tok_s_per_gpu": "output tokens/s for each GPU",
+    "capacity_req_s_per_gpu": "capacity for each GPU, requests/s",
+    "attainment": "best share of good requests at any rate",
     "graph_memory_mb": "graph memory, MB",
     "capture_s": "capture time, s",
 }

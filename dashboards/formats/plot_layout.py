@@ -91,5 +91,5 @@ def _joints(series: Series, places: Sequence[Place]) -> Iterator[tuple[Place, Pl
         for start, end in pairwise([*places, (100, places[-1][1])]):
             corner = end[0], start[1]
             yield from ((start, corner), (corner, end))
-    elif series.is_joined:
+    elif series.is_joined or series.mark == "line":
         yield from pairwise(places)

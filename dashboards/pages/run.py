@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from servetune.dashboards.base.page import Findings, Page
-from servetune.dashboards.pages import benchmarks, compare, diagnose, measure
+from servetune.dashboards.pages import benchmarks, capacity, compare, diagnose, measure
 from servetune.dashboards.pages.tune import findings as tune
 from servetune.dashboards.pages.tune import trials as tune_trials
 from servetune.dashboards.sections.arms import Arm
 from servetune.tuner.trials.results.base import Result
 from servetune.tuner.trials.results.benchmarks import EngineBenchResult, GemmBenchResult, TrainingResult
+from servetune.tuner.trials.results.capacity import CapacityResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, ServingResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
@@ -29,6 +30,7 @@ class Kind:
 
 KINDS: dict[type[Result], Kind] = {
     ServingResult: Kind(measure.findings),
+    CapacityResult: Kind(capacity.findings),
     TuneResult: Kind(tune.findings, tune_trials.own_arm),
     DiagnoseResult: Kind(diagnose.findings, diagnose.own_arm),
     CompareResult: Kind(compare.findings, compare.own_arm),

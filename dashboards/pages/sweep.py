@@ -17,6 +17,7 @@ from servetune.tuner.trials.results.tuning import TuneResult
 
 _INTERRUPTED = 130
 _FASTEST = Status("fastest", "good")
+_CAPACITY = "capacity_req_s_per_gpu"
 
 
 def sweep_page(sweep: SweepResult, folder: Path) -> Page:
@@ -24,7 +25,9 @@ def sweep_page(sweep: SweepResult, folder: Path) -> Page:
     arms = {job.folder: _arm(job) for job in sweep.jobs}
     served = [job for job in sweep.jobs if "output_tok_s" in arms[job.folder].metrics]
     eligible = [job for job in served if _may_win(job)]
-    best = max(eligible, key=lambda job: arms[job.folder].figures["output_tok_s"] or 0, default=None)
+    by_capacity = all(_CAPACITY in arms[job.folder].metrics for job in eligible)
+    speed = _CAPACITY if by_capacity else "output_tok_s"
+    best = max(eligible, key=lambda job: arms[job.folder].figures[speed] or 0, default=None)
     if best:
         arms[best.folder] = replace(arms[best.folder], badge=_FASTEST)
     contenders = [Contender(f"job {j.folder}", arms[j.folder].figures, _may_win(j), j.label) for j in served]
@@ -33,7 +36,7 @@ def sweep_page(sweep: SweepResult, folder: Path) -> Page:
     found = [f"Job {name}: {page.findings.decision.headline}." for name, page in pages.items()]
     findings = Findings(
         _context(sweep, served, arms),
-        _decision(sweep, best, arms, pages, bool(served)),
+        _decision(sweep, best, arms, pages, speed if served else None),
         [
             Section(
                 "Jobs",
@@ -41,7 +44,7 @@ def sweep_page(sweep: SweepResult, folder: Path) -> Page:
                 leads=True,
             )
         ],
-        [*front_chart("job", contenders, "Each job's own figures.")],
+        [*front_chart("job", [] if by_capacity and eligible else contenders, "Each job's own figures.")],
         arms_sheet([replace(arm, settings=None) for arm in arms.values()]),
     )
     title = title_of(f"servetune {sweep.command} -m", folder, sweep.finished_at, sweep.mlflow_run_id)
@@ -120,7 +123,7 @@ def _decision(
     best: SweepJob | None,
     arms: Mapping[str, Arm],
     pages: Mapping[str, Page],
-    serves: bool,
+    speed: str | None,
 ) -> Decision:
     grounds = [_progress(sweep.jobs)]
     is_cut_short = any(job.exit_code in (None, _INTERRUPTED) for job in sweep.jobs)
@@ -131,7 +134,7 @@ def _decision(
     prefix = "Interrupted. " if is_cut_short else ""
     if not best:
         folder, page = next(iter(pages.items()))
-        if not serves:
+        if not speed:
             return Decision(
                 "plain",
                 f"{prefix}{len(pages)} of {counted(len(arms), 'job')} have a result",
@@ -146,8 +149,9 @@ def _decision(
         steps = [] if is_cut_short and sweep.command == "tune" else _steps_of(folder, page)
         return Decision("plain" if is_cut_short else "bad", headline, grounds, steps)
     arm = arms[best.folder]
+    found = "holds {} requests/s for each GPU" if speed == _CAPACITY else "served {} output tokens/s"
     grounds.append(
-        f"Job {best.folder} served {figure(arm.figures['output_tok_s'])} output tokens/s. "
+        f"Job {best.folder} {found.format(figure(arm.figures.get(speed or '')))}. "
         "The jobs did not take turns, so no gain of one over another is stated."
     )
     if arm.gates != PASSED:

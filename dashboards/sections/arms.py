@@ -15,9 +15,10 @@ FAULTY = Status("fault injected", "bad")
 
 _SHEET_FIGURES = (
     *("acceptance_length", "acceptance_rate", "gsm8k_accuracy", "output_tok_s", "goodput_req_s"),
-    *("ttft_ms_p50", "tpot_ms_p50", "prefix_hit_rate", "failed_requests"),
+    *("ttft_ms_p50", "tpot_ms_p50", "prefix_hit_rate", "failed_requests", "capacity_req_s"),
 )
 _PAGE_FIGURES = (
+    *("capacity_req_s", "cost_per_million_output_tokens"),
     *("output_tok_s", "goodput_req_s", "ttft_ms_p50", "tpot_ms_p50"),
     *("acceptance_length", "gsm8k_accuracy", "failed_requests"),
 )

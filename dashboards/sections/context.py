@@ -36,7 +36,7 @@ def _facts(result: Result, config: Config) -> list[list[str]]:
     traffic = [
         str(workload.path or workload.name),
         f"{workload.requests:,} requests of up to {workload.max_tokens:,} tokens",
-        _arrivals(workload),
+        _arrivals(workload, config.seeks_capacity and result.command in ("capacity", "tune")),
     ]
     return [
         _model(result, config),
@@ -98,11 +98,13 @@ def _layout(ranks: ParallelConfig) -> str:
     return f"TP{ranks.tp}/EP{ranks.ep}{replicated}" if ranks.tp > 1 else ""
 
 
-def _arrivals(workload: WorkloadConfig) -> str:
+def _arrivals(workload: WorkloadConfig, is_searched: bool) -> str:
     rate = workload.rate
+    kind = "Poisson" if workload.burstiness == 1 else f"burstiness {workload.burstiness:g}"
+    if is_searched:
+        return f"sent over and over at each rate ({'as in the file' if workload.replay else kind})"
     if workload.replay:
         return "arriving as in the file" + (f", scaled to {rate:g} a second" if rate else "")
     if rate is None:
         return f"{workload.concurrency} at a time"
-    kind = "Poisson" if workload.burstiness == 1 else f"burstiness {workload.burstiness:g}"
     return f"arriving at {rate:g} a second ({kind})"

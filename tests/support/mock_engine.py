@@ -6,6 +6,7 @@ Run as a program, it takes an exported config, as the engines do. `--behave` set
 
 import argparse
 import asyncio
+import heapq
 import json
 import math
 import os
@@ -71,6 +72,7 @@ class Behaviour:
     cache_shows_in: str | None = "usage"  # or "counters"
     heeds_salt: bool = True
     can_reset_cache: bool = False
+    slots: int | None = None  # it serves this many at once, in order, and each token takes step_s
 
 
 def accepted_by_round(prompt, max_tokens, drafts, accepts):
@@ -88,6 +90,7 @@ class Engine:
         self.settings, self.scheduler = {}, None
         self.live, self.most_live, self.born = 0, 0, time.monotonic()
         self.cache = MockCache(behaviour.cache_block) if behaviour.cache_block else None
+        self.free_at = [0.0] * (behaviour.slots or 0)
         self.answered = []  # of each whole answer: its request's body, its ids, and when it began and ended
 
     def app(self):
@@ -204,6 +207,15 @@ class Engine:
         cached = self.cache.look_up(body["prompt"], salt) if self.cache else None
         first = 100 + (len(body["prompt"]) % 50 if behaviour.answers_differ else 0)
         first += 50 * any(self.settings.get(flag) == value for flag, value in behaviour.garbles.items())
+        if behaviour.slots:  # by the clock, so that late timers do not slow the queue
+            start = max(began, self.free_at[0])
+            heapq.heapreplace(self.free_at, end := start + limit * behaviour.step_s)
+            for moment, text, reason in ((start, " 1", None), (end, " 1" * (limit - 1), "length")):
+                await asyncio.sleep(moment - time.perf_counter())
+                yield f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': reason}]})}"
+            yield f"data: {json.dumps({'choices': [], 'usage': {'completion_tokens': limit}})}"
+            yield "data: [DONE]"
+            return
         await asyncio.sleep(
             behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
         )

@@ -11,13 +11,16 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from queues import Queue
 from servetune.kernels.gemm.rules import why_illegal
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.scheduling.draft_schedule import length_at
-from servetune.runtime.scheduling.request import Round
+from servetune.runtime.scheduling.request import Request, Round
 from servetune.tuner.processes.loop import answer_calls
 from servetune.tuner.processes.services import DeviceService, ServingService, TextService, TileService
 from servetune.tuner.search.serving.knobs import default_settings
+from servetune.tuner.traffic.conversation import Conversation, Turn
+from servetune.tuner.traffic.offers import offered
 from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.measurement import Environment, GemmUse, KVUse, Measurement, RequestRecord, Steps
 from servetune.tuner.trials.timings import GroupedSpeed, Replay, SizeCost
@@ -165,7 +168,7 @@ class Host(DeviceService, TextService, ServingService, TileService):
         config, knobs = trial.config, default_settings(trial.config)
         self._called("measure", str(knobs))
         count, tokens, sizes = config.workload.requests, config.workload.max_tokens, knobs.batch_sizes
-        reach = min(knobs["max_batch"], knobs["concurrency"], count)
+        reach = min(knobs["max_batch"], count if trial.offer else knobs["concurrency"], count)
         histogram = {batch: 1 + 3 * (batch % 3 == 0) for batch in range(1, reach + 1)}
         histogram[reach] += count * tokens // reach
         replays, milliseconds = Counter(), 0
@@ -186,7 +189,7 @@ class Host(DeviceService, TextService, ServingService, TileService):
             0.8 if 0 < max(long_steps, default=0) <= max([0, *config.engine.prefill_graphs]) else 1
         )
         milliseconds *= (0.8 if is_reused else 1) * self.settings.get("slowdown", 1)
-        seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, 0.001))
+        seconds = milliseconds / 1e3 * math.exp(self.rng.gauss(0, self.settings.get("noise", 0.001)))
         if seconds > 2 * give_up_after_s:
             return Failure("too slow", pruned=True)
         latency = step_ms(reach, ()) * (tokens - 1) / 1e3
@@ -196,9 +199,15 @@ class Host(DeviceService, TextService, ServingService, TileService):
             is_reused and config.fault == "stale_draft_page"
         )
         rounds = rounds_of(accepted, tokens) if config.draft.tokens else ()
+        all_times = [times] * count
+        if trial.offer:
+            all_times = self._queued(trial, wait, seconds * reach / count)
         return Measurement(
             config.draft.tokens,
-            tuple(RequestRecord(prompt, [2] * tokens, *times, n, rounds) for n, prompt in enumerate(prompts)),
+            tuple(
+                RequestRecord(prompts[n % count], [2] * tokens, *times, n, rounds)
+                for n, times in enumerate(all_times)
+            ),
             Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0, long_steps),
             GemmUse("none", "none", None, (), ()),
             KVUse(1, 1, 1, 0, 1.0, 1),
@@ -212,6 +221,18 @@ class Host(DeviceService, TextService, ServingService, TileService):
             len(config.gpus),
             config.goodput,
         )
+
+    def _queued(self, trial, prefill_s, seconds):
+        """Each place in the batch is a slot of a queue. The setting `request_s` fixes its time."""
+        config, offer = trial.config, trial.offer
+        self._called("offer", [offer.rate, offer.count, offer.draw])
+        one = Conversation((Turn(Request([1], max_tokens=1)),))
+        _, arrivals = offered([one] * config.workload.requests, config.workload, config.seed, offer)
+        queue = Queue(
+            config.engine.max_batch, self.settings.get("request_s", seconds), 0, config.goodput.ttft_ms
+        )
+        sent, starts, ends = queue.times(offer, arrivals, [queue.seconds] * offer.count)
+        return list(zip(sent, [start + prefill_s for start in starts], ends, strict=True))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import scipy  # its `stats` takes seconds, and so loads only when it is used
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.acceptance import paired_units, ratio_influence, size_name
 from servetune.tuner.analysis.reference import Counts, Reference, counts_of
+from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.limits import GatesConfig
 from servetune.tuner.trials.findings import RESUMED, Gate, Metrics
 from servetune.tuner.trials.measurement import Measurement
@@ -33,8 +34,8 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
     gates = []
     for key, limit in config:
         side, _, metric = key.partition("_")
-        # Only a server can fail a request and go on.
-        applies = metric in metrics or key != "max_failed_requests"
+        # Only a server can fail a request and go on, and a capacity counts such a request as a miss.
+        applies = key != "max_failed_requests" or (metric in metrics and "capacity_req_s" not in metrics)
         if side in ("min", "max") and limit is not None and applies:
             value = metrics.get(metric)
             passed = value is not None and (value >= limit if side == "min" else value <= limit)
@@ -44,6 +45,13 @@ def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
                 Gate(key, passed, value, limit, conclusive=not (passed and is_close), can_fail=can_fail)
             )
     return gates
+
+
+def attainment_gates(config: Config, metrics: Metrics) -> list[Gate]:
+    """A config that keeps the limits at no rate fails this. No other has it."""
+    if metrics.get("capacity_req_s") != 0:
+        return []
+    return [Gate("min_attainment", False, metrics["attainment"], config.capacity.attainment)]
 
 
 def is_fixed(gate: Gate) -> bool:

@@ -6,9 +6,8 @@ import numpy as np
 
 from servetune.tuner.analysis.acceptance import pooled
 from servetune.tuner.analysis.accuracy import wilson_interval
-from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.trials.findings import Metrics
-from servetune.tuner.trials.measurement import Measurement, RequestRecord
+from servetune.tuner.trials.measurement import Measurement
 
 
 def derive(*measurements: Measurement) -> Metrics:
@@ -27,7 +26,7 @@ def derive(*measurements: Measurement) -> Metrics:
     failed = len(requests) - len(served)
     latencies = {
         "ttft": [request.first_token_s - request.sent_s for request in served],
-        "tpot": [_tpot_s(request) for request in served if request.output_length > 1],
+        "tpot": [request.tpot_s for request in served if request.output_length > 1],
     }
     metrics: Metrics = {
         "output_tok_s": output_tokens / seconds,
@@ -43,7 +42,7 @@ def derive(*measurements: Measurement) -> Metrics:
     tpot_ms, limits, kv = metrics["tpot_ms_p50"], measurements[0].goodput, measurements[0].kv
     metrics["user_tok_s"] = 1e3 / tpot_ms if tpot_ms else None
     if limits.is_set:
-        good = sum(_is_good(request, limits) for request in served)
+        good = sum(request.is_good(limits) for request in served)
         metrics |= {"goodput_req_s": good / seconds, "good_share": good / len(requests)}
     if draft_length := measurements[0].draft_length:
         acceptance = pooled(requests, draft_length)
@@ -73,16 +72,3 @@ def _percentile_ms(seconds: list[float], failed: int, rank: int) -> float | None
     if not seconds or (len(seconds) + failed - 1) * rank / 100 > len(seconds) - 1:
         return None
     return 1e3 * float(np.percentile(seconds + [max(seconds)] * failed, rank))
-
-
-def _tpot_s(request: RequestRecord) -> float:
-    return (request.finished_s - request.first_token_s) / max(request.output_length - 1, 1)
-
-
-def _is_good(request: RequestRecord, limits: GoodputConfig) -> bool:
-    held = (
-        (request.first_token_s - request.sent_s, limits.ttft_ms),
-        (_tpot_s(request), limits.tpot_ms),
-        (request.finished_s - request.sent_s, limits.latency_ms),
-    )
-    return all(limit_ms is None or 1e3 * seconds <= limit_ms for seconds, limit_ms in held)

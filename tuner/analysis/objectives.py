@@ -14,6 +14,7 @@ _Point = TypeVar("_Point")
 OBJECTIVES = {
     "throughput": ("output_tok_s_per_gpu",),
     "goodput": ("goodput_req_s",),
+    "capacity": ("capacity_req_s_per_gpu",),
     "pareto": ("output_tok_s_per_gpu", "user_tok_s"),
 }
 

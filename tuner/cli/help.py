@@ -9,6 +9,7 @@ examples:
   servetune tune
   servetune tune model=qwen3_8b model.random_weights=true model.quantization=mxfp8
   servetune tune workload.rate=20 goodput.ttft_ms=200 search.study=chat
+  servetune capacity goodput.ttft_ms=300 goodput.tpot_ms=20 capacity.demand=500
   servetune serve --config-dir RUN_FOLDER --config-name best
   servetune measure model.path=/models/mine workload.path=prompts.jsonl
   servetune measure -m arm=aggregated,disaggregated draft=mha,gqa

@@ -12,7 +12,8 @@ from servetune.tuner.config.schema import UNMEASURED
 from servetune.tuner.config.tree import OPEN_SECTIONS, Tree
 
 _OUR_BACKENDS = ("auto", "builtin", "servetune")
-_UNUSED = {"backend", "workload", "goodput", "probes", "gates", "search", *UNMEASURED} - {"serve"}
+_OF_MEASURING = ("backend", "workload", "goodput", "capacity", "cost", "probes", "gates", "search")
+_UNUSED = {*_OF_MEASURING, *UNMEASURED} - {"serve"}
 _CHOOSES_THE_BACKEND = ("backend", "backend.name")
 
 

@@ -1,7 +1,7 @@
 """The commands. Each is a module of servetune.tuner.commands, with a function `run(invocation)`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Command:
     resumes: bool = False  # it may write to its earlier `out` again
     serves: bool = False  # it runs until it is stopped, and uses only the keys that say what is served
     writes_to: str | None = "out"  # the key of its folder, unless `out` is typed; None if it has none
+    fixes: Mapping[str, object] = field(default_factory=dict)  # by key, whatever a config file says
 
 
 _OUT = {"out": "The folder for its files; by default a new one in home/runs"}
@@ -41,7 +42,7 @@ COMMANDS = {
         "tune",
         "Search tiles, graph list and serving knobs; confirm the winner; write best.yaml",
         {
-            "search.objective": "throughput, goodput or pareto",
+            "search.objective": "throughput, goodput, capacity or pareto",
             "search.trials": "How many settings to try",
             "search.timeout_s": "No trial starts after this many seconds",
             "search.study": "A name under which the study resumes and can be extended",
@@ -63,6 +64,25 @@ COMMANDS = {
             "gates.record": "A folder that receives this run as a reference",
         },
         "-m workload.concurrency=1,8 out=sweep",
+    ),
+    "capacity": Command(
+        "capacity",
+        "Find the highest arrival rate that keeps your latency limits, with replicas and cost",
+        {
+            "goodput.ttft_ms": "The most TTFT that a good request has",
+            "goodput.tpot_ms": "The most TPOT that a good request has",
+            "capacity.attainment": "The share of requests that must be good",
+            "capacity.demand": "The requests a second to count replicas for",
+            "capacity.max_requests": "How many requests the search may spend",
+            "cost.gpu_hour": "The price of one GPU for an hour",
+            "cost.gpus": "The GPUs of the server at backend.url",
+            **{key: meaning for key, meaning in _SERVING.items() if key != "workload.concurrency"},
+            "workload.rate": "The first rate to try",
+        },
+        "goodput.ttft_ms=300 goodput.tpot_ms=20 capacity.demand=500 cost.gpu_hour=2.5",
+        needs="goodput.ttft_ms=MS",
+        resumes=True,
+        fixes={"search.objective": "capacity", "search.where": "engine", "search.concurrencies": "auto"},
     ),
     "compare": Command(
         "compare",

@@ -8,6 +8,8 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.judge import open_judged_job
 from servetune.tuner.jobs.start import JobPlan
+from servetune.tuner.search.capacity.objective import measure_capacities
+from servetune.tuner.search.capacity.runs import check_has_a_rate
 from servetune.tuner.search.engine.knobs import engine_knobs
 from servetune.tuner.search.engine.setup import check_flags, for_tuning, runs_on_an_engine
 from servetune.tuner.search.engine.tuning import EngineTuning
@@ -23,6 +25,8 @@ def run(invocation: Invocation) -> None:
     given = for_tuning(invocation.given, invocation.typed_keys)
     on_an_engine = runs_on_an_engine(given)
     early = given.provisional
+    if early.seeks_capacity:
+        check_has_a_rate(early)
     built_in = engine_knobs(early) if on_an_engine else KNOBS
     names = open_knobs(with_given_space(built_in, early, lambda *_: early), given)
     plan = JobPlan("search", knobs=names, shares_work=True)
@@ -36,10 +40,14 @@ def run(invocation: Invocation) -> None:
             return given.changed({key: value}).settled(job.config.device, job.loaded.stored_as)
 
         knobs = with_given_space(built_in, job.config, settled)
+        if job.config.seeks_capacity:
+            measure_capacities(job)
         tuning = (EngineTuning if on_an_engine else Tuning)(job, judge, knobs)
         write_up = WriteUp(job, judge, tuning)
         try:
             verdict, final = tuning.search_and_decide(engine)
+            if job.config.seeks_capacity and verdict != "infeasible":
+                tuning.size(final.challenger if final and verdict == "improved" else tuning.standings.default)
         except BaseException as error:
             if is_interrupt(error):
                 write_up.conclude("keep_default", None, interrupted=True)

@@ -20,9 +20,10 @@ from servetune.tuner.config.space import first_trials, leaves_of
 from servetune.tuner.config.tree import Tree
 from servetune.tuner.config.validation import check_choice, validate
 from servetune.tuner.traffic.fitting import fitted_to_file
-from servetune.tuner.traffic.settings import WorkloadConfig
+from servetune.tuner.traffic.settings import MAX_REQUESTS, WorkloadConfig
 
 BUNDLED_HEADS_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FEWEST_LAPS = 8
 
 _BY_DEVICE: dict[str, dict[str, Any]] = {
     "cpu": {
@@ -35,6 +36,8 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
         "search.trials": 8,
         "search.finalists": 1,
         "search.confirm_repeats": 4,
+        "capacity.max_requests": 600,
+        "capacity.trial_requests": 40,
     },
     "cuda": {
         "model.dtype": "bfloat16",
@@ -46,6 +49,8 @@ _BY_DEVICE: dict[str, dict[str, Any]] = {
         "search.trials": 16,
         "search.finalists": 3,
         "search.confirm_repeats": 6,  # even, so that a steady drift cancels
+        "capacity.max_requests": 10_000,
+        "capacity.trial_requests": 1000,
     },
 }
 _ON_CUDA_BY_WORKLOAD: dict[str, dict[str, Any]] = {
@@ -61,7 +66,11 @@ def settle(given: Mapping[str, Any], offered: Offered, device: str, stored_as: s
         check_url(key, tree.get(key))
     capabilities = _choose_backend(tree, offered)
     unset = {name for name in WorkloadConfig.model_fields if tree.is_auto(f"workload.{name}")}
-    derived = {key: rule for key, rule in _DERIVED.items() if tree.is_auto(key)}
+    derived: dict[str, Callable[[Config], object]] = {
+        key: rule for key, rule in _DERIVED.items() if tree.is_auto(key)
+    }
+    if tree.is_auto("capacity.max_requests"):
+        derived["capacity.max_requests"] = _capacity_budget
     graph_list = tree.get("graphs.batch_sizes")
     if isinstance(graph_list, str) and graph_list in NAMED_LISTS:
         derived["graphs.batch_sizes"] = lambda c: NAMED_LISTS[graph_list](c.engine.max_batch, c.draft.tokens)
@@ -170,13 +179,20 @@ def _fitted_workload(config: Config, capabilities: Capabilities, unset: set[str]
         fitted["concurrency"] = workload.requests
     # cuBLAS too loads a kernel when a batch of some size first comes.
     if "warm_up" in unset and (capabilities.compiles_while_serving or config.device == "cuda"):
-        fitted["warm_up"] = max(min(fitted["concurrency"], config.engine.max_batch), 2)
+        at_once = MAX_BATCH if config.seeks_capacity else fitted["concurrency"]
+        fitted["warm_up"] = max(min(at_once, config.engine.max_batch), 2)
     return fitted
+
+
+def _capacity_budget(config: Config) -> int:
+    """A trace is sent whole at each rate."""
+    laps = _FEWEST_LAPS * config.workload.requests if config.workload.replay else 0
+    return min(max(config.capacity.max_requests, laps), MAX_REQUESTS)
 
 
 def _max_batches(config: Config) -> list[int]:
     """Half the batch that the workload can reach, and twice the limit if that is what holds it back."""
-    limit, clients = config.engine.max_batch, min(config.workload.concurrency, config.workload.requests)
+    limit, clients = config.engine.max_batch, config.most_in_flight
     return [max(min(limit, clients) // 2, 1), max(limit, min(clients, 2 * limit, MAX_BATCH))]
 
 

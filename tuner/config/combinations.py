@@ -32,9 +32,14 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
         raise BadInput(
             "search.objective: goodput needs a limit. Set goodput.ttft_ms, .tpot_ms or .latency_ms."
         )
+    if config.seeks_capacity and not config.goodput.is_set:
+        raise BadInput(
+            "goodput: a capacity is the highest rate that keeps your latency limits, and none is given. "
+            "Set goodput.ttft_ms, .tpot_ms or .latency_ms."
+        )
     if search.concurrencies and search.objective != "pareto":
         raise BadInput("search.concurrencies needs search.objective=pareto. Add that, or use [].")
-    if config.workload.burstiness != 1 and config.workload.rate is None:
+    if config.workload.burstiness != 1 and config.workload.rate is None and not config.seeks_capacity:
         raise BadInput("workload.burstiness needs workload.rate. Add that, or use 1.")
     if config.workload.burstiness != 1 and config.workload.replay:
         raise BadInput(

@@ -18,6 +18,7 @@ from servetune.tuner.base.fields import AbsolutePath, Frozen, whole
 from servetune.tuner.base.text import flatten
 from servetune.tuner.config.bench_cases import Case
 from servetune.tuner.config.sections.backend import BackendConfig
+from servetune.tuner.config.sections.capacity import CapacityConfig, CostConfig
 from servetune.tuner.config.sections.commands import (
     BenchConfig,
     CompareConfig,
@@ -43,7 +44,7 @@ from servetune.tuner.config.sections.serving import (
     ParallelConfig,
 )
 from servetune.tuner.config.tree import ENGINE_SECTIONS, Tree
-from servetune.tuner.traffic.settings import WorkloadConfig
+from servetune.tuner.traffic.settings import MAX_REQUESTS, WorkloadConfig
 
 # The sections of other commands, and of where things run and go.
 UNMEASURED = (
@@ -85,6 +86,8 @@ class Config(Frozen):
     gemm: GemmConfig
     workload: WorkloadConfig
     goodput: GoodputConfig
+    capacity: CapacityConfig
+    cost: CostConfig
     probes: ProbesConfig
     gates: GatesConfig
     search: SearchConfig
@@ -120,6 +123,27 @@ class Config(Frozen):
     @property
     def processes(self) -> int:
         return sum(role.layout.tp for role in self.placements)
+
+    @property
+    def replica_gpus(self) -> int:
+        """Our own roles may share a GPU, and those of other engines cannot."""
+        if self.backend.url and self.cost.gpus > 1:
+            return self.cost.gpus
+        if self.backend.name in ("builtin", "servetune"):
+            return len(self.gpus)
+        return self.backend.gpus_with(self.processes)
+
+    @property
+    def seeks_capacity(self) -> bool:
+        return self.search.objective == "capacity"
+
+    @property
+    def most_in_flight(self) -> int:
+        """In a search. One for capacity opens the loop, and sends the workload many times over."""
+        workload = self.workload
+        is_capped = not workload.is_closed_loop and workload.concurrency < workload.requests
+        is_open = self.seeks_capacity and not is_capped
+        return MAX_REQUESTS if is_open else min(workload.concurrency, workload.requests)
 
     @property
     def decode_graphs(self) -> int:

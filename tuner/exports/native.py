@@ -23,6 +23,7 @@ _SAVED_AS_GIVEN = (
     *("model.revision", "draft.revision"),
     *("device", "backend.name", "search.paddings", "search.where", "search.live"),
     *("search.objective", "search.max_batches", "search.prefill_chunks", "search.concurrencies"),
+    *("capacity.max_requests", "capacity.trial_requests"),
 )
 # Nobody has chosen against these, so `serve` or a later override may turn them on.
 _AUTO_WHILE_OFF = ("kv.prefix_cache", "workload.hash_ids")

@@ -7,6 +7,7 @@ from servetune.tuner.backends.servers.dialects import DIALECTS
 from servetune.tuner.config.given import GivenConfig
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import BACKEND_VARIABLE
+from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.traffic.workloads import has_made_up_prompts
 
 
@@ -32,6 +33,28 @@ def notices_on(given: GivenConfig, config: Config) -> Iterator[Notice]:
             "kv.prefix_cache=false keeps the requests from sharing prefixes, but backend.base=stock leaves "
             "the engine's own cache on, in an export too. Turn that off in backend.args.",
         )
+
+
+def on_capacity_keys(invocation: Invocation, config: Config, is_study: bool) -> Iterator[Notice]:
+    """A saved config holds them whatever runs it, so of most only the typed ones are named."""
+    workload, typed = config.workload, invocation.typed_keys
+    unused: dict[str, str] = {}
+    if not (is_study and config.seeks_capacity):
+        keys = {key for key in typed if key.startswith(("capacity.", "cost.gpu_hour"))}
+        keys -= {"capacity.attainment"} if is_study and config.goodput.is_set else set()
+        unused = dict.fromkeys(sorted(keys), "outside `capacity` and `tune search.objective=capacity`")
+        if workload.burstiness != 1 and workload.is_closed_loop:
+            unused["workload.burstiness"] = "without workload.rate"
+    else:
+        if "workload.concurrency" in typed and workload.is_closed_loop:
+            unused["workload.concurrency"] = "on a capacity. With a workload.rate to start from, it is a cap"
+        if config.gates.max_failed_requests:
+            unused["gates.max_failed_requests"] = "on a capacity, where a failed request is a miss"
+        if "capacity.trial_requests" in typed and invocation.command != "tune":
+            unused["capacity.trial_requests"] = "outside `tune`"
+    if config.cost.gpus > 1 and not config.backend.url:
+        unused["cost.gpus"] = "without backend.url, since the GPUs are counted from the layout"
+    yield from (RunWarning("no_effect", f"{key} has no effect {where}.") for key, where in unused.items())
 
 
 def _on_the_draft(given: GivenConfig, config: Config) -> Iterator[Notice]:

@@ -17,6 +17,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import Notice, RunWarning
 from servetune.tuner.analysis.gates import fixed_gates
 from servetune.tuner.analysis.metrics import derive
+from servetune.tuner.backends.base import Backend
 from servetune.tuner.backends.pool import AnyBackend, Pool
 from servetune.tuner.base.console import progress_bar, results, say
 from servetune.tuner.base.files import write_all, write_json
@@ -43,6 +44,7 @@ _MEASUREMENT = TypeAdapter(Measurement)
 
 _Value = TypeVar("_Value")
 GatesOf = Callable[[Trial, Measurement], Sequence[Gate]]
+Measuring = Callable[[Backend, Trial, Progress], Measurement | Failure]
 
 
 def own_limits(trial: Trial, run: Measurement) -> list[Gate]:
@@ -75,6 +77,7 @@ class Job(Generic[AnyBackend]):
     notes: list[str] = field(default_factory=list)
     warnings: list[RunWarning] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
+    measuring: dict[str, Measuring] = field(default_factory=dict)  # by stage, in place of a single run
 
     @property
     def backend(self) -> AnyBackend:
@@ -140,10 +143,12 @@ class Job(Generic[AnyBackend]):
                 return Failure(str(refusal))
             starts = on.starts
             try:
+                if stage in self.measuring:
+                    return self.measuring[stage](on, trial, progress)
                 return on.measure(trial, progress, give_up_after_s)
             finally:
-                if self.study and on.starts > starts:
-                    self.study.count_a_start()
+                if self.study:
+                    self.study.count_starts(on.starts - starts)
 
         child = self.tracked.child(name, stage)
         outcome = measure(backend) if backend else self.pool.on_one(measure)
@@ -231,6 +236,8 @@ class Job(Generic[AnyBackend]):
                 (name, trial), step = sides[index], StudyStep(stage, trials, (repeat, index))
                 if starts:
                     trial = replace(trial, server=SharedServer(trial.config, start=repeat // per_turn))
+                else:  # the interval over starts takes its runs as unpaired, so those meet the same arrivals
+                    trial = replace(trial, repeat=repeat)
                 outcome = self.measure_once(step, f"{stage} {repeat}: {name}", trial, report)
                 if isinstance(outcome, Failure) and self.study:
                     self.warn("run_failed", f"{name} is left out, since its {stage} run {outcome}.")

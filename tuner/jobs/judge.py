@@ -11,7 +11,13 @@ from typing import Any
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.analysis.acceptance import breakdown
 from servetune.tuner.analysis.eval_size import small_eval_warnings
-from servetune.tuner.analysis.gates import fixed_gates, gates_against, junit_xml, paired_gates
+from servetune.tuner.analysis.gates import (
+    attainment_gates,
+    fixed_gates,
+    gates_against,
+    junit_xml,
+    paired_gates,
+)
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
 from servetune.tuner.backends.base import Backend
@@ -53,7 +59,7 @@ class Judged:
         if steps := self.measurement.steps:
             return set(steps.replays_by_size) - self.proven_sizes
         # On a server, any graph that the clients can reach may have run.
-        sizes, clients = self.trial.config.graphs.batch_sizes, self.trial.config.workload.concurrency
+        sizes, clients = self.trial.config.graphs.batch_sizes, self.trial.config.most_in_flight
         return set(sizes[: bisect_left(sizes, clients) + 1])
 
     def enforce(self) -> None:
@@ -120,7 +126,8 @@ class Judge:
         self, trial: Trial, measurement: Measurement, control: bool = False, backend: Backend | None = None
     ) -> Judged:
         """With `control`, a job that has no reference measures one of its own."""
-        gates = fixed_gates(trial.config.gates, derive(measurement))
+        metrics = derive(measurement)
+        gates = [*attainment_gates(trial.config, metrics), *fixed_gates(trial.config.gates, metrics)]
         scheduled = _is_scheduled(trial.config)
         if self.reference:
             gates += gates_against(self.reference, trial.config.gates, measurement, scheduled)

@@ -37,6 +37,8 @@ def run_params(config: Config, own_section: str | None = None) -> dict[str, Any]
     unused = {"format", "home", "out", "worker", "search"}
     if config.arm.name == "aggregated":
         unused.add("context")
+    if not config.seeks_capacity:
+        unused |= {"capacity", "cost"}
     params = {key: value for key, value in config.of_a_trial().items() if key not in unused}
     return params | ({own_section: config.plain()[own_section]} if own_section else {})
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from servetune.tuner.tracking.runs import TrackedRun
 from servetune.tuner.trials.findings import Gain, Gate
 from servetune.tuner.trials.results.base import Result
+from servetune.tuner.trials.results.capacity import CapacityResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, GatedResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
@@ -25,6 +26,9 @@ def show_outcome(run: TrackedRun, result: Result) -> None:
         _show_study(run, result)
     elif isinstance(result, DiagnoseResult):
         _show_diagnosis(run, result)
+    elif isinstance(result, CapacityResult) and result.is_sound:
+        _tag_gates(run, result.gates, result.provisional)
+        show_in_name(run, f"{result.capacity.rate:.4g} requests/s")
     elif isinstance(result, GatedResult):
         show_gates(run, result.gates, result.provisional)
 

@@ -14,7 +14,7 @@ from servetune.tuner.base.files import check_writable
 from servetune.tuner.config.schema import Config
 from servetune.tuner.exports.variables import server_variables
 from servetune.tuner.jobs import run_folder
-from servetune.tuner.jobs.config_notices import notices_on
+from servetune.tuner.jobs.config_notices import notices_on, on_capacity_keys
 from servetune.tuner.jobs.given_tiles import TileSource
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job
@@ -66,7 +66,7 @@ def open_job(
         pool = stack.enter_context(_open_backends(invocation, plan))
         environment = pool.backends[0].environment
         config = pool.on_each(lambda backend: settled_on(backend, given, plan.loads_model))[0]
-        conditions = Conditions.of(given, config, environment, server_variables(config))
+        conditions = Conditions.of(given, config, environment, server_variables(config), invocation.command)
         if is_study and database and config.search.study:
             check_resumable(database, config.search.study, conditions)
         loaded = _prepare_all(pool, config, plan, prepare)
@@ -86,7 +86,7 @@ def open_job(
         )
         job.note(*loaded.notes)
         job.given_tiles = checked_tiles(job, config, given_tiles, loaded)
-        job.note(*notices_on(given, config))
+        job.note(*notices_on(given, config), *on_capacity_keys(invocation, config, is_study))
         yield job
 
 

@@ -19,10 +19,12 @@ _FREE_TO_CHANGE = (
     *("format", "home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
     *("search.trials", "search.timeout_s", "search.finalists", "search.confirm_repeats"),
     *("search.live", "backend.client_processes"),
+    *("capacity.demand", "capacity.width", "capacity.max_requests", "cost.gpu_hour"),
 )
 # The measurement's own version stands for the first two, and the prompts for all that transformers decides.
 _FREE_VERSIONS = ("servetune", "python", "transformers", *KERNEL_NAMES)
 _SERVER_VARIABLES = "the server's environment"
+_COMMAND = "the command"
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,17 @@ class Conditions:
         config: Config,
         environment: Environment,
         server_variables: dict[str, str] | None,
+        command: str = "tune",
     ) -> "Conditions":
         versions = {name: v for name, v in environment.versions.items() if name not in _FREE_VERSIONS}
         settings = flatten(config.of_a_trial())
         binding = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
         if server_variables is not None:
             binding[_SERVER_VARIABLES] = server_variables
-        at_default = given.keys_at_their_default() | {_SERVER_VARIABLES}
+        binding[_COMMAND] = command
+        at_default = (
+            given.keys_at_their_default() | {_SERVER_VARIABLES} | ({_COMMAND} if command == "tune" else set())
+        )
         return cls(environment.device, versions, binding, at_default=at_default)
 
     def once_loaded(

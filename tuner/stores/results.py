@@ -13,6 +13,7 @@ from servetune.tuner.config.schema import Config
 from servetune.tuner.stores.sweep_progress import SweepProgress
 from servetune.tuner.trials.results.base import RESULT_FORMAT, Result, Stored
 from servetune.tuner.trials.results.benchmarks import EngineBenchResult, GemmBenchResult, TrainingResult
+from servetune.tuner.trials.results.capacity import CapacityResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, ServingResult
 from servetune.tuner.trials.results.sweep import SWEEP_FORMAT, SweepResult
 from servetune.tuner.trials.results.tuning import TuneResult
@@ -20,6 +21,7 @@ from servetune.tuner.trials.results.tuning import TuneResult
 RESULT_FILE, SWEEP_FILE = "result.json", "sweep.json"
 _RESULT_TYPES: dict[str, type[Result]] = {
     "measure": ServingResult,
+    "capacity": CapacityResult,
     "tune": TuneResult,
     "diagnose": DiagnoseResult,
     "compare": CompareResult,

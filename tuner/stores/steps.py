@@ -13,9 +13,9 @@ from servetune.tuner.trials.trial import Trial
 
 @dataclass(frozen=True)
 class StudyStep:
-    kind: str  # default, control, tiles, sizes, trial, or a stage of the contest
+    kind: str  # default, control, tiles, sizes, trial, rate, pass, or a stage of the contest
     trials: tuple[Trial, ...] = ()  # several, if they run in turns
-    turn: tuple[int, ...] = ()  # then the repeat, and which of them runs
+    turn: tuple[float, ...] = ()  # then the repeat, and which of them runs; or the numbers of an offer
 
     def key(self, default: Trial, measured_with: Mapping[str, Any]) -> str:
         """A trial counts by how it differs from the study's default, which the study's conditions fix."""

@@ -79,9 +79,10 @@ class StudyRecord:
                 then, now = row.measured_with or self.began.measured_with, self.measured_with
                 yield stored, [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
-    def count_a_start(self) -> None:
+    def count_starts(self, count: int) -> None:
         """Of a server."""
-        self.put(StudyStep("start", turn=(self.starts(),)), TypeAdapter(bool), True)
+        for _ in range(count):
+            self.put(StudyStep("start", turn=(self.starts(),)), TypeAdapter(bool), True)
 
     def starts(self) -> int:
         of_starts = outcomes.c.study == self.id, outcomes.c.key.startswith("start/")

@@ -1,6 +1,9 @@
 """What a backend measured: raw times and counts, as plain, frozen values that serialise to JSON."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 from servetune.kernels.gemm.tile_table import Origin
 from servetune.kernels.launch.gpu import Gpu
@@ -12,6 +15,7 @@ from servetune.tuner.config.sections.limits import GoodputConfig
 # Raise this only when a stored measurement no longer means what a new one does, as when a time is taken
 # between other events. Studies then resume with their earlier trials marked as stale.
 MEASUREMENT_VERSION = 1
+CLIENT_LAG = "client_lag_ms"  # among the figures of a rate that was tried on a server
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,29 @@ class RequestRecord:
     @property
     def output_length(self) -> int:
         return len(self.output_token_ids) + self.unnamed_tokens
+
+    @property
+    def tpot_s(self) -> float:
+        return (self.finished_s - self.first_token_s) / max(self.output_length - 1, 1)
+
+    def ms(self, limit: str) -> float:
+        """The time that this one of the `goodput` keys limits."""
+        if limit == "tpot_ms":
+            return 1e3 * self.tpot_s
+        return 1e3 * ((self.first_token_s if limit == "ttft_ms" else self.finished_s) - self.sent_s)
+
+    def is_good(self, limits: GoodputConfig) -> bool:
+        return not self.failure and all(most is None or self.ms(name) <= most for name, most in limits)
+
+
+def hopeless_after(
+    most_misses: float, limits: GoodputConfig, count_a_miss: Callable[[], int] | None = None
+) -> Callable[[RequestRecord], bool]:
+    """For each request as it ends. `count_a_miss` gives the number of those before it."""
+    earlier = count_a_miss or count().__next__
+    return lambda record: (
+        most_misses < math.inf and not record.is_good(limits) and earlier() + 1 > most_misses
+    )
 
 
 @dataclass(frozen=True)

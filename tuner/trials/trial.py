@@ -1,5 +1,6 @@
 """What a search asks of a backend."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from servetune.kernels.gemm.tiles import Tiles
 from servetune.kernels.shapes.gemm import Shape
 from servetune.runtime.base.notices import Notice
 from servetune.tuner.config.schema import Config
+from servetune.tuner.traffic.offers import Offer
 
 Progress = Callable[[float], object]  # takes the fraction done
 Gemms = tuple[tuple[Shape, int], ...]  # those that take a tile, at M=1, with their counts in one step
@@ -34,10 +36,27 @@ class Trial:
     tiles: Tiles = ()
     base: Config | None = None  # whose weights and prompts it keeps, if not its own config's
     server: SharedServer | None = None  # or else a server is started for this trial alone
+    offer: Offer | None = None  # in place of the workload's own arrivals
+    # These two are for a search for capacity.
+    repeat: int = 0  # trials with the same one meet the same arrivals
+    rate_to_beat: float | None = None  # a trial that is clearly below it is pruned
 
     @property
     def loaded_config(self) -> Config:
         return self.base or self.config
+
+    @property
+    def clients(self) -> int:
+        return self.offer.clients if self.offer else self.config.workload.concurrency
+
+    @property
+    def is_only_timed(self) -> bool:
+        """It tries a rate, and so needs no probes."""
+        return bool(self.offer and not self.offer.is_the_workload)
+
+    @property
+    def most_misses(self) -> float:
+        return self.offer.most_misses if self.offer else math.inf
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import heapq
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -77,11 +77,12 @@ def run_clients(
     arrivals: Sequence[float] | None = None,
     give_up_after_s: float = math.inf,
     decode: Decode | None = None,
+    is_hopeless: Callable[[RequestRecord], bool] = lambda _: False,
 ) -> tuple[RequestRecord, ...]:
     """The records come in the workload's order, turn after turn. With no `arrivals` the loop is closed.
 
-    After `give_up_after_s` no conversation is opened, so the last ones have no record. Stop strings need
-    `decode`.
+    After `give_up_after_s`, or a request after which the run `is_hopeless`, no conversation is opened. The
+    last ones then have no record. Stop strings need `decode`.
     """
     clients: list[_Client] = []
     in_flight: dict[Request, _Client] = {}
@@ -130,6 +131,8 @@ def run_clients(
             if not request.finished:
                 server.cancel(request)
             in_flight.pop(request).end_turn(request, length, now)
+            if is_hopeless(client.records[-1]):
+                give_up_after_s = 0
             if len(client.replies) < len(client.turns):
                 client.sent_s = client.turn.due_s(now, arrivals[client.number] if arrivals else None)
                 heapq.heappush(thinking, (client.sent_s, client.number))

@@ -24,14 +24,14 @@ from servetune.tuner.processes.calls import call_of
 from servetune.tuner.processes.services import ServingService
 from servetune.tuner.traffic.conversation import Conversation
 from servetune.tuner.traffic.evals import Eval
+from servetune.tuner.traffic.offers import offered
 from servetune.tuner.traffic.workloads import (
-    arrival_times,
     conversations_and_notices,
     prompts_digest,
     warm_up_of,
 )
 from servetune.tuner.trials.failure import Failure
-from servetune.tuner.trials.measurement import Answer, GemmUse, KVUse, Measurement, Steps
+from servetune.tuner.trials.measurement import Answer, GemmUse, KVUse, Measurement, Steps, hopeless_after
 from servetune.tuner.trials.timings import SizeCost
 from servetune.tuner.trials.trial import Loaded, Progress, Trial
 from servetune.tuner.worker.clients import run_clients, unapplied_settings
@@ -115,45 +115,47 @@ class Serving:
 
     def measure(self, trial: Trial, give_up_after_s: float) -> Measurement | Failure:
         config, workload = trial.config, trial.config.workload
-        arrivals = arrival_times(workload, config.seed)
+        conversations, arrivals = offered(self._conversations, workload, config.seed, trial.offer)
         specs = role_specs(config, self._demand, trial.tiles)
         with self._roles.serving(config, specs) as (server, engine, capacity):
             brief = warm_up_of(self._conversations, workload.warm_up)
-            run_clients(server, brief, workload.concurrency, lambda _: self._report(0))
+            run_clients(server, brief, trial.clients, lambda _: self._report(0))
             engine.counts = counts = StepCounts()
             if isinstance(server, GenerationRole):
                 server.transfers = Transfers()
             records = run_clients(
                 server,
-                self._conversations,
-                workload.concurrency,
+                conversations,
+                trial.clients,
                 self._report,
                 arrivals,
                 give_up_after_s,
-                decode=self._source.decode,
+                self._source.decode,
+                hopeless_after(trial.most_misses, config.goodput),
             )
             figures = _footprint(engine)
             if isinstance(server, GenerationRole):
                 figures["transfer_bytes"] = server.transfers.bytes
                 figures["transfer_ms"] = 1e3 * server.transfers.seconds
         served = len({record.conversation for record in records})
-        if served < len(self._conversations):
-            reason = f"{len(self._conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
+        if served < len(conversations) and not trial.is_only_timed:
+            reason = f"{len(conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
             return Failure(reason, pruned=True)
         by_batch, by_size, by_tokens = (
             dict(sorted(c.items()))
             for c in (counts.decode_by_batch, counts.replays_by_size, counts.prefill_by_tokens)
         )
         gemm_use = self._gemm_use(engine.gemms, trial)
-        if config.probes.logit_requests or config.probes.multiple_choice:
+        if (config.probes.logit_requests or config.probes.multiple_choice) and not trial.is_only_timed:
             probed, gemm = records[: config.probes.logit_requests], specs.decoding.gemm
             figures |= self.ranks.on_all(call_of(Rank.probe, config, gemm, probed))
         kv_use = _kv_use(engine, capacity)
         del server, engine  # the eval builds another
-        answers, notes = self._answers(self._eval, trial) if self._eval and config.probes.eval else ((), [])
+        own_eval = self._eval if config.probes.eval and not trial.is_only_timed else None
+        answers, notes = self._answers(own_eval, trial) if own_eval else ((), [])
         return Measurement(
             trial.config.draft.tokens,
-            self._probes.marked(records, self._conversations),
+            records if trial.is_only_timed else self._probes.marked(records, conversations),
             Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions, by_tokens),
             gemm_use,
             kv_use,

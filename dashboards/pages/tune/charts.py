@@ -9,6 +9,7 @@ from servetune.dashboards.base.chart import Axis, Chart, Colour, Plot, Point, Se
 from servetune.dashboards.base.numbers import counted, figure, label_of
 from servetune.dashboards.pages.tune.precision import precision_chart
 from servetune.dashboards.pages.tune.trials import in_a_sentence, named_trials
+from servetune.dashboards.sections.capacity import capacity_charts
 from servetune.dashboards.sections.charts import batches_chart, serving_charts, tiles_chart
 from servetune.dashboards.sections.front import Contender, front_chart
 from servetune.tuner.trials.results.tuning import DEFAULT_TRIAL, ScoredTrial, TuneResult
@@ -18,6 +19,7 @@ _ON_OUR_RUNTIME = " Measured on the built-in runtime."
 
 
 def charts_of(result: TuneResult) -> Iterator[Chart]:
+    yield from capacity_charts(result.capacity, result.config) if result.capacity else ()
     for chart in serving_charts(result):
         yield replace(chart, caption=f"Of {in_a_sentence(result.described_trial)}. {chart.caption}")
     if not result.steps and result.environment.shortlist:

@@ -8,6 +8,7 @@ from pathlib import Path
 from servetune.dashboards.base.numbers import counted, with_interval
 from servetune.dashboards.base.page import Decision, Step
 from servetune.dashboards.pages.tune.precision import cost_of_the_gate
+from servetune.dashboards.pages.tune.saving import gpus_saved, worth
 from servetune.dashboards.pages.tune.trials import in_a_sentence, settings_text
 from servetune.dashboards.sections.commands import (
     SavedConfig,
@@ -30,9 +31,22 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
         return _interrupted(result, folder)
     if result.verdict == "infeasible":
         return _infeasible(result, folder)
+    decision = _verdict(result, folder)
+    if not result.missed_share or result.environment.fault:
+        return decision
+    headline = f"{result.missed_share:.0%} of the requests miss their limits, even under the best config"
+    advice = "One replica cannot serve this load. Find its rate, or tune with search.objective=capacity."
+    rate = SavedConfig(folder, "best", result.config).step("Find the rate that it holds", "capacity")
+    return Decision(
+        "bad", headline, [advice, f"{decision.headline}.", *decision.grounds], [*rate, *decision.steps]
+    )
+
+
+def _verdict(result: TuneResult, folder: Path) -> Decision:
     confirmation = result.confirmation
     grounds = [_why(result), _in_best_yaml(result), *([_gain(result, confirmation)] if confirmation else [])]
     grounds += [
+        *worth(result),
         *cost_of_the_gate(result),
         *_changes(result),
         *_light_load(result),
@@ -50,13 +64,19 @@ def decision_of(result: TuneResult, folder: Path) -> Decision:
     if not confirmation.gain.is_real:
         reason = "the default fails its gates"
     elif not confirmation.default.metrics[result.objective[0]]:
-        reason = "the default serves no good request"
+        reason = (
+            "the default keeps the limits at no rate"
+            if result.capacity
+            else "the default serves no good request"
+        )
     else:
-        reason = f"{confirmation.gain.mean:+.1%} {_objective(result)}"
+        reason = f"{confirmation.gain.mean:+.1%} {_objective(result)}{gpus_saved(result)}"
     return Decision("good", f"Deploy the tuned config: {reason}", grounds, steps)
 
 
 def _objective(result: TuneResult) -> str:
+    if result.config.seeks_capacity:
+        return "capacity for each GPU"
     return "goodput" if "goodput_req_s" in result.objective else "throughput"
 
 
@@ -92,7 +112,8 @@ def _gain(result: TuneResult, confirmation: Confirmation) -> str:
     for side in (confirmation.default, confirmation.tuned):
         if not side.metrics[result.objective[0]]:
             name = in_a_sentence(side.name)
-            return f"In {pairs}, {name} served no good request, so there is no ratio to state."
+            none = "held no rate" if result.capacity else "served no good request"
+            return f"In {pairs}, {name} {none}, so there is no ratio to state."
     gain = with_interval(confirmation.gain)
     return (
         f"The {_objective(result)} of {confirmation.tuned.name} against the default's: {gain}, over {pairs}."
@@ -107,7 +128,7 @@ def _light_load(result: TuneResult) -> list[str]:
         return []
     return [
         f"The default already keeps the limits for {share:.1%} of the requests, so little can be gained at "
-        "this arrival rate. To find which config holds more, tune with heavier traffic or tighter limits."
+        "this arrival rate. To find which config holds more, tune with search.objective=capacity."
     ]
 
 

@@ -17,6 +17,7 @@ from servetune.dashboards.pages.tune.trials import (
     trial_arm,
 )
 from servetune.dashboards.sections.arms import Arm, arms_sheet, arms_table
+from servetune.dashboards.sections.capacity import curve_section
 from servetune.dashboards.sections.context import shared_context
 from servetune.dashboards.sections.gates import amounts, bound_of, gates_section
 from servetune.dashboards.sections.serving import metrics_section, runtime_section
@@ -37,6 +38,7 @@ def findings(result: TuneResult, folder: Path) -> Findings:
         *precision_section(result),
         *_front(result),
         _contest(result, contest) if contest else metrics_section(result.metrics, f"Metrics of {described}"),
+        *([curve_section(result.capacity)] if result.capacity else []),
         *gates_section(result.gates, f"Gates of {described}"),
         *runtime_section(result, f"What ran for {described}"),
         *_suspects(result),
@@ -71,6 +73,8 @@ def _contest(result: TuneResult, confirmation: Confirmation) -> Section:
         f"Of {len(confirmation.tuned.repeats)} fresh runs each. The objective is their geometric mean, and "
         "the other figures take all their requests together."
     )
+    if result.config.seeks_capacity:
+        basis += " Its short runs only compare the two, and each side's latencies are at its own rate."
     described = [f"{side.name}: {settings_text(result, side)}." for side in sides if result.knows_settings]
     table = Table("metric", [*(side.name for side in sides), "change"], rows)
     return Section("The closing contest", [table, *described, basis])

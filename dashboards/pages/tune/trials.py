@@ -18,7 +18,10 @@ from servetune.tuner.trials.results.tuning import (
 )
 from servetune.tuner.trials.settings import StudyKnob, as_shown
 
-_RATES_OF_TOKENS = ("output_tok_s", "output_tok_s_per_gpu", "total_tok_s")
+_PROPORTIONAL = (
+    ("output_tok_s", "output_tok_s_per_gpu", "total_tok_s"),
+    ("capacity_req_s", "capacity_req_s_per_gpu"),
+)
 
 
 def in_a_sentence(name: str) -> str:
@@ -118,7 +121,7 @@ def _typical(result: TuneResult, side: ConfirmedSide) -> Metrics:
     if not pooled:
         return {}
     scale = geometric_mean(side.repeats) / pooled
-    keys = _RATES_OF_TOKENS if objective in _RATES_OF_TOKENS else (objective,)
+    keys = next((group for group in _PROPORTIONAL if objective in group), (objective,))
     return {key: scale * (side.metrics[key] or 0) for key in keys}
 
 

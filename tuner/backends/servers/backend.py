@@ -197,9 +197,9 @@ class ServerBackend(Backend):
         clients = Clients(endpoint, name, config, partial(self._encode, config.model))
         loaded = trial.loaded_config.model_dump_json()
         outcome = await measure_server(
-            self._clients, clients, self._workloads[loaded], environment, progress, give_up_after_s
+            self._clients, clients, trial, self._workloads[loaded], environment, progress, give_up_after_s
         )
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Failure) or trial.is_only_timed:
             return outcome
         return await self._probes[loaded].added_to(outcome, self._clients, clients)
 

@@ -37,7 +37,7 @@ class ClientPool:
         self, clients: Clients, conversations: Sequence[Conversation], schedule: Schedule, progress: Progress
     ) -> tuple[list[Exchange], list[ClientLoad]]:
         """The exchanges are in the workload's order."""
-        count = _process_count(clients, conversations)
+        count = _process_count(clients, conversations, schedule)
         if count == 1:
             allow_all_sockets()
             async with watched() as load:
@@ -62,8 +62,12 @@ class ClientPool:
         workers, exchanges, loads = self._workers[:count], list[Exchange](), list[ClientLoad]()
         for worker in workers:
             worker.start()
-        with NamedTemporaryFile(prefix="servetune-queue-") as file:
-            share = Share(endpoint.url, endpoint.key, clients.model, config, conversations, Path(file.name))
+        with (
+            NamedTemporaryFile(prefix="servetune-queue-") as queue,
+            NamedTemporaryFile(prefix="servetune-misses-") as misses,
+        ):
+            counters = Path(queue.name), Path(misses.name)
+            share = Share(endpoint.url, endpoint.key, clients.model, config, conversations, *counters)
             for worker in workers:
                 worker.call(call_of(ClientProcess.prepare, share))
             start = time.perf_counter() + _HEAD_START_S  # on Linux, one clock for all processes
@@ -83,10 +87,10 @@ class ClientPool:
         return sorted(exchanges, key=lambda exchange: exchange.record.conversation), loads
 
 
-def _process_count(clients: Clients, conversations: Sequence[Conversation]) -> int:
+def _process_count(clients: Clients, conversations: Sequence[Conversation], schedule: Schedule) -> int:
     """Half the cores are left to a server on this machine."""
     config = clients.config
-    at_once = min(config.workload.concurrency, len(conversations))
+    at_once = min(schedule.clients, len(conversations))
     if config.backend.client_processes:
         return min(config.backend.client_processes, at_once)
     sends_ids = "return_token_ids" in clients.endpoint.dialect.extra_fields

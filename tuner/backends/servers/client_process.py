@@ -4,7 +4,8 @@ import asyncio
 import fcntl
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class Share:
     config: Config
     conversations: Sequence[Conversation]  # all of them
     queue: Path  # its size counts those that have been taken
+    misses: Path  # and this one's those that have missed their limits
 
 
 class ClientProcess:
@@ -41,20 +43,29 @@ class ClientProcess:
             return fault
 
     async def _run(self, share: Share, schedule: Schedule) -> tuple[list[Exchange], ClientLoad]:
-        with share.queue.open("ab", buffering=0) as queue:
-
-            def take() -> int:
-                fcntl.flock(queue, fcntl.LOCK_EX)
-                index = os.fstat(queue.fileno()).st_size
-                queue.write(b".")
-                fcntl.flock(queue, fcntl.LOCK_UN)
-                return index
-
+        with _counter(share.queue) as take, _counter(share.misses) as count_a_miss:
             async with connected(share.url, DIALECTS[share.config.backend.name], key=share.key) as endpoint:
                 clients = Clients(endpoint, share.model, share.config, _no_tokenizer)
                 async with watched() as load:
-                    exchanges = await clients.run_share(share.conversations, schedule, take)
+                    exchanges = await clients.run_share(
+                        share.conversations, schedule, take, count_a_miss=count_a_miss
+                    )
         return exchanges, load
+
+
+@contextmanager
+def _counter(path: Path) -> Iterator[Callable[[], int]]:
+    """One that several processes share. Each call gives the number of those before it."""
+    with path.open("ab", buffering=0) as file:
+
+        def count() -> int:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            earlier = os.fstat(file.fileno()).st_size
+            file.write(b".")
+            fcntl.flock(file, fcntl.LOCK_UN)
+            return earlier
+
+        yield count
 
 
 def allow_all_sockets() -> None:

@@ -16,7 +16,7 @@ from servetune.tuner.backends.servers.reply import Reply
 from servetune.tuner.base.identity import digest
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.conversation import Conversation, Turn
-from servetune.tuner.trials.measurement import RequestRecord
+from servetune.tuner.trials.measurement import RequestRecord, hopeless_after
 from servetune.tuner.trials.trial import Progress
 
 # A server that fails this many requests in a row is down, and the rest would only wait for their timeouts.
@@ -63,6 +63,7 @@ class Schedule:
     first_number: int = 0
     start: float | None = None  # by perf_counter; by default, at once
     salt: str | None = None  # that the requests share; with None, each gets its own
+    most_misses: float = math.inf  # of the goodput limits; after more, no conversation starts
 
 
 @dataclass(frozen=True)
@@ -84,17 +85,22 @@ class Clients:
         schedule: Schedule,
         take: Callable[[], int],
         progress: Progress = lambda _: None,
+        count_a_miss: Callable[[], int] | None = None,
     ) -> list[Exchange]:
         """Whenever a client is free, `take` gives the index of its next conversation."""
         free, start = asyncio.Semaphore(schedule.clients), schedule.start or time.perf_counter()
         ended: dict[int, list[Exchange]] = {}
         outage, arrivals = _Outage(), schedule.arrivals
+        is_hopeless = hopeless_after(schedule.most_misses, self.config.goodput, count_a_miss)
 
         async def converse(index: int, sent_s: float) -> None:
             ended[index] = await self._converse(
                 conversations[index], schedule.first_number + index, schedule, start, sent_s
             )
             outage.check(ended[index][-1])
+            if any(is_hopeless(exchange.record) for exchange in ended[index]):
+                while take() < len(conversations):  # so that no other process sends them either
+                    pass
             free.release()
             progress(len(ended) / len(conversations))
 

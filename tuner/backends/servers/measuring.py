@@ -19,34 +19,49 @@ from servetune.tuner.backends.servers.counting import (
 from servetune.tuner.backends.servers.endpoint import ServerFault
 from servetune.tuner.config.schema import Config
 from servetune.tuner.traffic.conversation import Conversation
-from servetune.tuner.traffic.workloads import arrival_times
+from servetune.tuner.traffic.offers import offered
 from servetune.tuner.trials.failure import Failure
-from servetune.tuner.trials.measurement import DraftCounts, Environment, Measurement, RequestRecord
-from servetune.tuner.trials.trial import Progress
+from servetune.tuner.trials.measurement import (
+    CLIENT_LAG,
+    DraftCounts,
+    Environment,
+    Measurement,
+    RequestRecord,
+)
+from servetune.tuner.trials.trial import Progress, Trial
 
 
 async def measure_server(
     pool: ClientPool,
     clients: Clients,
-    conversations: Sequence[Conversation],
+    trial: Trial,
+    workload: Sequence[Conversation],
     environment: Environment,
     progress: Progress,
     give_up_after_s: float,
 ) -> Measurement | Failure:
     config, dialect = clients.config, clients.endpoint.dialect
-    at_once = config.workload.concurrency
-    warm_up = caching.warm_up_for(conversations, config.workload.warm_up, dialect)
+    at_once = trial.clients
+    conversations, arrivals = offered(workload, config.workload, config.seed, trial.offer)
+    warm_up = caching.warm_up_for(workload, config.workload.warm_up, dialect)
     await pool.run(clients, warm_up, Schedule(at_once, salt=caching.fresh_salt(config)), lambda _: None)
     notes: list[Notice] = [*await caching.make_cold(clients.endpoint, config)]
     before = await settled_counters(clients.endpoint)
-    arrivals = arrival_times(config.workload, config.seed)
-    schedule = Schedule(at_once, arrivals, give_up_after_s, salt=caching.fresh_salt(config))
+    schedule = Schedule(
+        at_once, arrivals, give_up_after_s, salt=caching.fresh_salt(config), most_misses=trial.most_misses
+    )
     exchanges, loads = await pool.run(clients, conversations, schedule, progress)
-    if unsent := len(conversations) - len({exchange.record.conversation for exchange in exchanges}):
+    unsent = len(conversations) - len({exchange.record.conversation for exchange in exchanges})
+    if unsent and not trial.is_only_timed:
         return Failure(f"{unsent} requests were still unsent after {give_up_after_s:.3g} s", pruned=True)
     records = [exchange.record for exchange in exchanges]
     if all(record.failure for record in records) and not any(e.was_turned_away for e in exchanges):
         raise ServerFault(f"every request failed: {records[0].failure}")
+    timed = Measurement(
+        0, tuple(records), None, None, None, environment, {}, config.replica_gpus, config.goodput
+    )
+    if trial.is_only_timed:
+        return replace(timed, figures={CLIENT_LAG: 1e3 * max(load.lag_s for load in loads)})
     server = f"the server at {config.backend.url}" if config.backend.url else dialect.title
     gets_kv = dialect.counts_handoff_as_cached and config.arm.name == "disaggregated"
     notes += audit(exchanges, server, caches_by_design=gets_kv or config.kv.prefix_cache)
@@ -63,18 +78,8 @@ async def measure_server(
         records = await _counted(clients, conversations, records, before.drafts, after.drafts, notes)
     has_its_own = config.backend.url or config.backend.sets_speculation
     length = _draft_length_shown(records, config) if has_its_own else config.draft.tokens
-    return Measurement(
-        length,
-        tuple(records),
-        None,
-        None,
-        None,
-        environment,
-        {} if hit_rate is None else {"prefix_hit_rate": hit_rate},
-        config.processes,
-        config.goodput,
-        tuple(notes),
-    )
+    figures = {} if hit_rate is None else {"prefix_hit_rate": hit_rate}
+    return replace(timed, draft_length=length, requests=tuple(records), figures=figures, notes=tuple(notes))
 
 
 def _draft_length_shown(records: Sequence[RequestRecord], config: Config) -> int:

@@ -10,6 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base import interrupts
 from servetune.tuner.base.console import say
 from servetune.tuner.base.disk import DiskFull
@@ -82,6 +83,10 @@ class Task:
         typed_keys = list(map(key_of, typed))
         if COMMANDS[self.command].serves:
             values = for_a_server(values, typed_keys)
+        for key, value in COMMANDS[self.command].fixes.items():
+            if key in typed_keys and Tree(values).get(key) != value:
+                raise BadInput(f"{key} has no effect on `{self.command}`. Leave it out.")
+            Tree(values).set(key, value)
 
         def recomposed(key: str, value: object, named_in: str) -> GivenConfig:
             return given_config(recompose(key, value, named_in) | {"out": values["out"]})

@@ -1,5 +1,6 @@
 """Which backend is measured, and how to reach or start it."""
 
+import re
 import shlex
 from typing import Annotated, Literal
 
@@ -18,6 +19,7 @@ _CACHE_SWITCHES = {
     "disable-radix-cache": False,
     "kv-cache-config.enable-block-reuse": True,
 }
+_PARALLEL_SIZE = re.compile(r"(?<!\S)--?((?:tensor|pipeline|data)-parallel-size|[tpd]p(?:-size)?)[ =](\d+)")
 
 
 def _without_secrets(words: str) -> str:
@@ -81,6 +83,16 @@ class BackendConfig(Frozen):
             if name.replace("_", "-") in _CACHE_SWITCHES
         ]
         return switches[-1] if switches else None
+
+    def gpus_with(self, ranks: int) -> int:
+        """The engine's own flags may replace that many tensor-parallel ranks, and multiply them."""
+        given = " ".join([*(f"--{name}={value}" for name, value in self.args.items()), self.flags or ""])
+        given = " ".join(given.replace("_", "-").split())
+        sizes = {match[1][0]: int(match[2]) for match in _PARALLEL_SIZE.finditer(given)}
+        shares_its_ranks = re.search("enable-dp-attention(?!=False)", given)  # in SGLang
+        return max(
+            sizes.get("t", ranks) * sizes.get("p", 1) * (1 if shares_its_ranks else sizes.get("d", 1)), 1
+        )
 
     @property
     def uses_our_gemm(self) -> bool:

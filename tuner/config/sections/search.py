@@ -16,7 +16,7 @@ _Counts = Annotated[
 
 
 class SearchConfig(Frozen):
-    objective: Literal["throughput", "goodput", "pareto"]
+    objective: Literal["throughput", "goodput", "capacity", "pareto"]
     space: dict[str, Any] = Field(description="a tree like the config's, with lists or ranges as its leaves")
     only_space: Flag
     where: Literal["engine", "shortlist"]

@@ -81,7 +81,8 @@ def _check(given: GivenConfig) -> None:
     if not (can.serves_the_config or config.search.concurrencies):
         raise BadInput(
             "backend.url: a running server keeps its settings, so `tune` can only trace its front over "
-            "numbers of clients. Use search.objective=pareto and a closed loop, or let servetune start it."
+            "numbers of clients. Use search.objective=pareto and a closed loop, or let servetune start it. "
+            "`servetune capacity` finds the rate that it holds."
         )
     if given.as_given("search.where") == "shortlist" and not can.shortlisted_on:
         raise BadInput(

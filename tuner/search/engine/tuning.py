@@ -107,15 +107,17 @@ class EngineTuning(Tuning):
         )
         return changes_between(before, after, EXPORTERS[configs[0].backend.name])
 
+    def _as_deployed(self, side: Scored) -> Trial:
+        self._gemm.tune_tiles_for(side.trial.config)
+        return side.trial
+
     def _in_turns(
         self, sides: Sequence[Scored], repeats: int, stage: str
     ) -> list[list[Measurement] | Failure]:
         if stage != "confirm":
             shared = [(side.name, self.search.on_its_shared_server(side.settings)) for side in sides]
             return self._job.measure_in_turns(shared, repeats, stage)
-        for side in sides:
-            self._gemm.tune_tiles_for(side.trial.config)
-        named = [(side.name, side.trial) for side in sides]
+        named = [(side.name, self._as_deployed(side)) for side in sides]
         return self._job.measure_in_turns(named, repeats, stage, self.confirming_starts)
 
     def _warn_of_refused_choices(self) -> None:

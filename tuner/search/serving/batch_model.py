@@ -31,11 +31,14 @@ class BatchModel:
         return sorted({*self.values_of("draft_length"), *(n for each in schedules for _, n in each)})
 
     def largest_batch(self, settings: Settings) -> int:
-        return int(min(settings["max_batch"], settings["concurrency"], self._config.workload.requests))
+        config = self._config
+        clients = min(settings["concurrency"], config.workload.requests)
+        return int(min(settings["max_batch"], config.most_in_flight if config.seeks_capacity else clients))
 
     def batch_to_cover(self, settings: Settings) -> int:
         """What a list must hold. Only a closed loop on the default's knobs repeats its batches."""
-        is_known = settings.values == self.default.values and self._config.workload.is_closed_loop
+        is_closed_loop = self._config.workload.is_closed_loop and not self._config.seeks_capacity
+        is_known = settings.values == self.default.values and is_closed_loop
         return max(self.histogram) if is_known else self.largest_batch(settings)
 
     def histogram_for(self, settings: Settings) -> dict[int, int]:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -234,7 +235,7 @@ class ServingSearch:
             outcome = self._job.run_trial(
                 label,
                 "serving",
-                self._to_run(settings),
+                replace(self._to_run(settings), rate_to_beat=self._rate_to_beat(settings)),
                 progress,
                 backend,
                 self._patience_s(settings),
@@ -275,25 +276,35 @@ class ServingSearch:
         return self._trial(settings)
 
     def _patience_s(self, settings: Settings) -> float:
+        config, leader = self._job.config, self._leader_that_prunes(settings, "throughput")
+        if not leader:
+            return math.inf
+        return (
+            _PATIENCE * leader.seconds * len(leader.trial.config.gpus) / len(settings.applied_to(config).gpus)
+        )
+
+    def _rate_to_beat(self, settings: Settings) -> float | None:
+        leader = self._leader_that_prunes(settings, "capacity")
+        if not leader:
+            return None
+        return self._standings.values(leader)[0] * settings.applied_to(self._job.config).replica_gpus
+
+    def _leader_that_prunes(self, settings: Settings, objective: str) -> Scored | None:
         """Under the other objectives a slow trial may still be wanted, and a setup's is reported in full."""
-        config = self._job.config
-        if (
-            config.search.prune
-            and config.search.objective == "throughput"
-            and settings not in self.setups.all
-        ):
-            leader = self._standings.leader()
-            if self._standings.feasible(leader):
-                gpus = len(leader.trial.config.gpus) / len(settings.applied_to(config).gpus)
-                return _PATIENCE * leader.seconds * gpus
-        return math.inf
+        search = self._job.config.search
+        if not search.prune or search.objective != objective or settings in self.setups.all:
+            return None
+        leader = self._standings.leader()
+        return leader if self._standings.feasible(leader) else None
 
 
 def _in_brief(outcome: Scored | Failure) -> str:
     if isinstance(outcome, Failure):
         return str(outcome)
     text = f"{outcome.metrics['output_tok_s']:.1f} tokens/s"
-    if "goodput_req_s" in outcome.metrics:
+    if "capacity_req_s" in outcome.metrics:
+        text = f"holds {outcome.metrics['capacity_req_s']:.4g} requests/s"
+    elif "goodput_req_s" in outcome.metrics:
         text += f", {outcome.metrics['goodput_req_s']:.2f} good requests/s"
     failed = [gate for gate in outcome.gates if not gate.passed]
     return f"{text}; {failed[0]}" if failed else text

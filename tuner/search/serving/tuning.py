@@ -12,6 +12,7 @@ from servetune.tuner.analysis.objectives import pareto_front, score_of
 from servetune.tuner.base.console import progress_bar
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.judge import Judge, Judged
+from servetune.tuner.search.capacity.runs import search_capacity
 from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.contest import Contest, HeadToHead
 from servetune.tuner.search.serving.knobs import Knob, default_settings, knob_choices
@@ -24,6 +25,7 @@ from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.trials.failure import Failure, succeeded
 from servetune.tuner.trials.findings import EngineChanges, Gate
 from servetune.tuner.trials.measurement import Measurement
+from servetune.tuner.trials.results.capacity import Capacity
 from servetune.tuner.trials.results.tuning import Verdict
 from servetune.tuner.trials.trial import Trial
 
@@ -62,6 +64,7 @@ class Tuning:
         self.second_runs: dict[str, Scored | None] = {}  # for the front, by name; None if one failed
         self.fresh: dict[Scored, Scored] = {}  # each as its latest fresh runs show it
         self.engine_runs: dict[Scored, Sequence[Measurement]] = {}  # of a shortlist
+        self.capacity: Capacity | None = None  # of the winner
 
     def search_and_decide(self, engine: ExitStack) -> tuple[Verdict, HeadToHead[Scored, Measurement] | None]:
         """If another engine confirms the shortlist, `engine` keeps it open."""
@@ -93,6 +96,12 @@ class Tuning:
             verdict = "keep_default" if self._passes(default, runs) else "infeasible"
         return verdict, final
 
+    def size(self, winner: Scored) -> None:
+        """The trials' rates only rank them, so the winner gets a full search."""
+        start = self.fresh.get(winner, winner).metrics["capacity_req_s"]
+        self.capacity, _ = search_capacity(self._job, self._as_deployed(winner), start)
+        self._job.backend.stop_server()
+
     def write_tiles(self, scored: Scored, name: str) -> Path | None:
         """Its tile table, if it runs our kernels on a GPU."""
         job, tiles = self.search.job_of(scored.settings), scored.trial.tiles
@@ -117,10 +126,13 @@ class Tuning:
         gates = self._judge.judge(side.trial, runs[0], control=True).gates if is_on_a_server else []
         return self.standings.on_fresh_runs(side, runs, [gate for gate in gates if not is_fixed(gate)])
 
+    def _as_deployed(self, side: Scored) -> Trial:
+        return with_its_tiles(self._job, side.trial, self.search.job_of(side.settings))
+
     def _in_turns(
         self, sides: Sequence[Scored], repeats: int, stage: str
     ) -> list[list[Measurement] | Failure]:
-        named = [(s.name, with_its_tiles(self._job, s.trial, self.search.job_of(s.settings))) for s in sides]
+        named = [(side.name, self._as_deployed(side)) for side in sides]
         starts = self.confirming_starts if stage == "confirm" else None
         return self._job.measure_in_turns(named, repeats, stage, starts)
 

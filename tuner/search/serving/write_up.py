@@ -11,6 +11,7 @@ from servetune.tuner.exports.native import best_yaml
 from servetune.tuner.jobs import run_folder
 from servetune.tuner.jobs.job import Job
 from servetune.tuner.jobs.judge import Judge, Judged
+from servetune.tuner.search.capacity.sizing import saving_over
 from servetune.tuner.search.serving.contest import HeadToHead
 from servetune.tuner.search.serving.standings import Scored
 from servetune.tuner.search.serving.tuning import Tuning
@@ -18,6 +19,7 @@ from servetune.tuner.trials.failure import Failure
 from servetune.tuner.trials.findings import BindingLimit
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.results.benchmarks import TunedTile
+from servetune.tuner.trials.results.capacity import Saving
 from servetune.tuner.trials.results.tuning import (
     Confirmation,
     ConfirmedSide,
@@ -32,6 +34,7 @@ from servetune.tuner.trials.results.tuning import (
     StudyLabel,
     TuneResult,
     Verdict,
+    missed_share,
 )
 from servetune.tuner.trials.settings import Settings
 
@@ -74,11 +77,20 @@ class WriteUp:
         files = [file for name, scored in front.items() for file in self._write(name, scored)]
         if verdict != "infeasible":
             files += self._write("best", winner, _UNCONFIRMED if interrupted else None)
+        if verdict != "infeasible" and (missed := missed_share(job.config, winner.metrics)):
+            job.warn(
+                "misses_limits",
+                f"{missed:.0%} of the requests miss the goodput limits even under the best config. "
+                "`servetune capacity` finds the rate at which it keeps them.",
+            )
         fields, judged_files = self.judge.write_up(
             Judged(winner.trial, run, winner.gates), repeats, not interrupted
         )
+        fields["metrics"] |= tuning.capacity.metrics if tuning.capacity else {}
         result = TuneResult(
             **fields,
+            capacity=tuning.capacity,
+            saving=self._saving(confirmation) if verdict == "improved" else None,
             verdict=verdict,
             interrupted=interrupted,
             study=StudyLabel(name=job.study.title, resumed=job.study.resumed),
@@ -108,6 +120,12 @@ class WriteUp:
         )
         job.conclude(result, [*files, *judged_files])
         return result
+
+    def _saving(self, confirmation: Confirmation | None) -> Saving | None:
+        capacity = self.tuning.capacity
+        if not (capacity and confirmation and confirmation.default.metrics["capacity_req_s"]):
+            return None
+        return saving_over(self.job.config, capacity, confirmation.gain)
 
     def _write(self, name: str, scored: Scored, caveat: str | None = None) -> list[Path]:
         """A config, and its tile table if it runs our kernels on a GPU."""

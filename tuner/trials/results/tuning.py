@@ -10,6 +10,7 @@ from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.trials.findings import BindingLimit, EngineChanges, Gain, Gate, Metrics
 from servetune.tuner.trials.results.base import Stored, optional
 from servetune.tuner.trials.results.benchmarks import TunedTile
+from servetune.tuner.trials.results.capacity import Capacity, Saving
 from servetune.tuner.trials.results.serving import ServingResult
 from servetune.tuner.trials.settings import Settings, StudyKnob
 
@@ -112,6 +113,12 @@ def _knobs_of_format_1(fields: dict[str, Any]) -> list[StudyKnob]:
     ]
 
 
+def missed_share(config: Config, metrics: Metrics) -> float | None:
+    """None if few enough miss, or if the load was chosen to keep the limits."""
+    good = None if config.seeks_capacity else metrics.get("good_share")
+    return 1 - good if good is not None and good < config.capacity.attainment else None
+
+
 class TuneResult(ServingResult):
     verdict: Verdict
     interrupted: bool
@@ -135,6 +142,13 @@ class TuneResult(ServingResult):
     server_starts: int = 0  # in all commands of the study
     changes: EngineChanges | None = optional()  # from the baseline to the winner, for a started server
     refused: Sequence[FailedTrial] = ()  # before any load or start, so they cost no trial
+    capacity: Capacity | None = optional()  # of the config in best.yaml, from a full search
+    saving: Saving | None = optional()
+
+    @property
+    def missed_share(self) -> float | None:
+        """Of the requests under the config in best.yaml, if more miss their limits than may."""
+        return missed_share(self.config, self.metrics) if self.best else None
 
     @property
     def is_sound(self) -> bool:

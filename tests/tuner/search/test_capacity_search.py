@@ -1,0 +1,66 @@
+"""The search for a rate, on simulated queues whose capacity a long simulation gives."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+
+from queues import LONG_TAILED, STEADY, Queue
+from servetune.tuner.search.capacity.crossing import Crossing
+from servetune.tuner.search.capacity.rates import Goal, RateSearch
+from servetune.tuner.traffic.offers import Offer
+
+GOAL = Goal(attainment=0.9, width=0.1, most_requests=10_000)
+QUEUES = {"steady": STEADY, "long-tailed": LONG_TAILED}
+
+
+def searched(queue, seed, goal=GOAL, start=None):
+    search = RateSearch(goal, partial(queue.serve, seed=seed))
+    return search, search.run(start or search.first_guess(64))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", QUEUES)
+def test_the_interval_holds_the_truth(name):
+    queue, truth = QUEUES[name], QUEUES[name].capacity()
+    found = [searched(queue, seed)[0].found for seed in range(200)]
+    assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9
+    assert np.mean([abs(each.rate / truth - 1) <= 0.1 for each in found]) >= 0.9
+    assert np.median([each.width for each in found]) < {"steady": 0.13, "long-tailed": 0.32}[name]
+
+
+@pytest.mark.parametrize("start", [0.5, 5000])
+def test_a_far_first_rate_finds_the_same_capacity(start):
+    search, _ = searched(STEADY, 0, start=start)
+    assert search.found.rate == pytest.approx(STEADY.capacity(count=30_000), rel=0.1)
+
+
+def test_a_hopeless_rate_is_stopped_early():
+    search = RateSearch(GOAL, STEADY.serve)
+    search.offer(1.5 * STEADY.throughput, 3000, 1)
+    assert search.runs[0].was_stopped
+    assert search.spent < 2000
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_growing_backlog_is_no_pass_though_every_request_is_good(seed):
+    patient = Queue(8, 0.1, 0, ttft_ms=60_000)
+    run = patient.serve(Offer(1.2 * patient.throughput, 1000, 1000), seed)
+    assert (run.attainment, run.holds(0.9)) == (1, False)
+    assert patient.serve(Offer(0.8 * patient.throughput, 1000, 1000), seed).holds(0.9)
+
+
+def test_under_loose_limits_the_capacity_is_the_throughput():
+    search, _ = searched(Queue(8, 0.1, 0, ttft_ms=60_000), 0)
+    assert search.found.rate == pytest.approx(80, rel=0.1)
+
+
+def test_the_same_arrivals_rank_two_close_configs():
+    def rate_of(queue, seed):
+        return Crossing(GOAL, partial(queue.serve, seed=seed)).find(50, 1000, 1, 1.2)
+
+    faster = Queue(8, 0.095, 0, 50)
+    gains = [math.log(rate_of(faster, seed) / rate_of(STEADY, seed)) for seed in range(10)]
+    assert min(gains) > 0
+    assert np.mean(gains) == pytest.approx(0.06, abs=0.02)

@@ -1,0 +1,121 @@
+"""The rate at which the share of good requests crosses its target, from runs at several rates.
+
+Near that rate, the log odds of a miss rise with the log of the rate as a line does. Each pair of a crossing
+and a slope is weighed by how well it explains the runs. Misses come in bursts, which grow longer as they grow
+more common. So a run's share of misses is taken to be Tweedie-distributed, with a variance that follows its
+mean to the power 1.5, and whose size is estimated from batches of requests.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy  # its submodules take seconds, and so load only when they are used
+
+from servetune.tuner.analysis.attainment import RateRun
+
+_SLOPES = np.geomspace(2, 50, 12)  # random arrivals blur even a hard limit
+# A shallow line leaves its crossing far more room than a steep one, which is no reason to believe in it.
+_SLOPE_WEIGHTS = np.minimum(_SLOPES, 20)
+_CROSSINGS = 200
+_REACH = math.log(2)  # beyond the rates that were tried
+_NEAR = 0.4  # in log rate; the line is not trusted much further from the crossing
+_SHORT = 0.5  # of the longest run; the queue of a shorter one has had too little time to form
+_STRAY = 1 / 30  # of the misses that are allowed; this many may come at any rate
+_FEWEST_BATCHES = 5
+_MARGIN = 1.5  # on the length of a burst, since the longest ones are rare and mostly unseen
+
+
+@dataclass(frozen=True)
+class Estimate:
+    _log_rates: np.ndarray
+    _cumulative: np.ndarray
+    burst: float  # the requests that are worth one independent request
+
+    def quantile(self, share: float) -> float:
+        return math.exp(np.interp(share, self._cumulative, self._log_rates))
+
+    @property
+    def rate(self) -> float:
+        return self.quantile(0.5)
+
+    @property
+    def low(self) -> float:
+        return self.quantile(0.025)
+
+    @property
+    def high(self) -> float:
+        return self.quantile(0.975)
+
+    @property
+    def width(self) -> float:
+        return (self.high - self.low) / self.rate
+
+
+def estimate(runs: Sequence[RateRun], attainment: float) -> Estimate:
+    """Each run has a rate. A first, coarse fit says which of them lie near the crossing."""
+    at, counts = np.log([run.rate or math.nan for run in runs]), np.array([run.counted for run in runs])
+    is_overloaded = [run.was_stopped or run.is_growing for run in runs]
+    trust = np.where(is_overloaded, 1, np.minimum(counts / (_SHORT * counts.max()), 1) ** 2)
+    crossings = np.linspace(at.min() - _REACH, at.max() + _REACH, _CROSSINGS)
+    coarse = _fitted(runs, at, trust, 1 - attainment, crossings)
+    low, centre, high = np.log([coarse.low, coarse.rate, coarse.high])
+    reach = max(2 * (high - low), _NEAR)
+    crossings = np.linspace(max(low - reach, crossings[0]), min(high + reach, crossings[-1]), 2 * _CROSSINGS)
+    return _fitted(runs, at, trust / (1 + ((at - centre) / _NEAR) ** 4), 1 - attainment, crossings)
+
+
+def _fitted(
+    runs: Sequence[RateRun], at: np.ndarray, weights: np.ndarray, allowed: float, crossings: np.ndarray
+) -> Estimate:
+    logits = scipy.special.logit(allowed) + _SLOPES[:, None, None] * (at - crossings[:, None])
+    modelled = np.maximum(scipy.special.expit(logits), _STRAY * allowed)
+    seen = np.array([run.miss_share for run in runs])
+    deviance = 4 * (np.sqrt(seen) - np.sqrt(modelled)) ** 2 * modelled / _variance(modelled, allowed)
+    misfit = (weights * [run.counted for run in runs] * deviance).sum(-1) / 2
+    burst = _burst(runs, weights, allowed, modelled[np.unravel_index(misfit.argmin(), misfit.shape)])
+    density = _SLOPE_WEIGHTS @ np.exp((misfit.min() - misfit) / (_MARGIN * burst))
+    density *= _below_the_throughput(runs, allowed, crossings)
+    return Estimate(crossings, (density.cumsum() - density / 2) / density.sum(), burst)
+
+
+def _variance(share: np.ndarray, allowed: float) -> np.ndarray:
+    """At the crossing, it is that of one independent request."""
+    return (share / allowed) ** 1.5 * allowed * (1 - allowed)
+
+
+def _below_the_throughput(runs: Sequence[RateRun], allowed: float, crossings: np.ndarray) -> np.ndarray:
+    """Under loose limits a backlog can grow without a miss. Such a run shows the most that is served."""
+    long = _SHORT * max(run.counted for run in runs)
+    full = [run for run in runs if run.is_growing and run.attainment >= 1 - allowed and run.counted >= long]
+    if not full:
+        return np.ones(len(crossings))
+    run = max(full, key=lambda run: run.served_rate)
+    error = math.sqrt(2 / run.counted) + run.in_flight / run.counted / 2
+    return np.maximum(scipy.special.ndtr((math.log(run.served_rate) - crossings) / error), 1e-200)
+
+
+def _burst(runs: Sequence[RateRun], weights: np.ndarray, allowed: float, expected: np.ndarray) -> float:
+    """How much more the misses of a batch of requests vary than independent ones would, at the worst size.
+
+    Runs that were lucky show few misses and short bursts, so their slowest requests are looked at too.
+    """
+    bursts, chances = [1.0], _variance(expected, allowed)
+    for power in range(math.ceil(math.log(max(run.counted for run in runs), 4)) + 1):
+        of_misses, of_slowest, batches = np.zeros(2), np.zeros(2), 0.0
+        for run, weight, share, chance in zip(runs, weights, expected, chances, strict=True):
+            if share > (1 + allowed) / 2:
+                continue
+            count = max(run.counted // 4**power, 1)
+            size = run.counted / count
+            misses, slowest = (np.histogram(p, count, (0, run.counted))[0] for p in (run.missed, run.slowest))
+            of_misses += weight * ((misses - share * size) ** 2).sum(), weight * run.counted * chance
+            of_slowest += (
+                weight * count * slowest.var(),
+                weight * (run.counted - size) * allowed * (1 - allowed),
+            )
+            batches += weight * count
+        if batches >= _FEWEST_BATCHES:
+            bursts += [spread / chance for spread, chance in (of_misses, of_slowest) if chance > 1]
+    return max(bursts)

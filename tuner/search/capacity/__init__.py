@@ -1,0 +1,1 @@
+"""The highest arrival rate at which enough requests keep their latency limits."""
