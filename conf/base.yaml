@@ -142,6 +142,9 @@ gates:
   max_graph_memory_mb: null
   max_capture_s: null
   max_failed_requests: 0
+  max_throughput_drop: null
+  max_latency_rise: null
+  max_runs: 8
   reference: null
   record: null
   tolerance: 0.01
@@ -175,6 +178,8 @@ search:
 tracking:
   uri: null
   experiment: servetune
+  series: null
+  label: null
 
 cluster:
   address: null

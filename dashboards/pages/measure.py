@@ -62,7 +62,9 @@ def _decision(result: ServingResult, folder: Path) -> Decision:
         return Decision(
             "bad", "Do not deploy this config: it ran with a fault", [f"{figures}.", gates], steps
         )
-    grounds = [gates, "This is one run of one config, so there is no gain to state."]
+    grounds = [gates]
+    if not any(gate.speed for gate in result.gates):
+        grounds.append("This is one run of one config, so there is no gain to state.")
     if result.acceptance and result.provisional and not result.gates:
         grounds.append("Its acceptance is provisional: gates.reference would test it against a recorded run.")
     tune = saved.step("Tune it", "tune") if result.knows_settings else []

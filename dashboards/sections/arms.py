@@ -46,9 +46,7 @@ def arms_table(subject: str, arms: Sequence[Arm], more_figures: Iterable[str] = 
     known = [each for each in settings if each]
     titles = dict.fromkeys(title for each in known for title in each)
     varied = [title for title in titles if len({each.get(title) for each in known}) > 1]
-    limited = (
-        metric_of(key) for arm in arms if arm.config for key, limit in arm.config.gates if limit is not None
-    )
+    limited = (metric_of(key) for arm in arms if arm.config for key in arm.config.gates.fixed_limits)
     cached = ["prefix_hit_rate"] if any(arm.metrics.get("prefix_hit_rate") for arm in arms) else []
     wanted = dict.fromkeys((*_PAGE_FIGURES, *cached, *more_figures, *limited))
     keys = [key for key in wanted if any(arm.metrics.get(key) is not None for arm in arms)]

@@ -88,6 +88,8 @@ def advice_after_failing(failed: Sequence[Gate]) -> list[str]:
     advice = []
     if "failed_requests" in metrics:
         advice.append("The outputs.jsonl of a measure run gives the cause of each failed request.")
+    if any(gate.speed for gate in failed):
+        advice.append("If the runs have a tracking.series, `servetune trend` shows what changed and when.")
     if any(metric.endswith(("accuracy", "agreement")) for metric in metrics):
         advice.append("For a loss of accuracy, look first at model.quantization and kv.dtype.")
     return advice

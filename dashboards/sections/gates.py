@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from servetune.dashboards.base.numbers import counted, figure, label_of
 from servetune.dashboards.base.page import Row, Section, Status, Table
-from servetune.tuner.trials.findings import RESUMED, Gate
+from servetune.tuner.trials.findings import RESUMED, Gate, SpeedChange
 
 NONE_SET = Status("none set")
 PASSED = Status("passed", "good")
@@ -43,6 +43,8 @@ def tally(gates: Sequence[Gate], provisional: bool) -> str:
 
 def miss_text(gate: Gate) -> str:
     """A part of a sentence, such as: TTFT p99 is 12.5 ms, over its limit of 10 ms (max_ttft_ms_p99)."""
+    if gate.speed:
+        return _speed_miss(gate, gate.speed)
     name, (value, limit) = _quantity(gate.name), amounts(gate)
     if gate.value is None:
         return f"{name} has no value to hold to its limit of {limit} ({gate.name})"
@@ -55,6 +57,8 @@ def miss_text(gate: Gate) -> str:
 
 def amounts(gate: Gate) -> tuple[str, str]:
     """The value and the limit, with their unit, and with enough digits to tell a miss."""
+    if gate.speed:
+        return "no value" if gate.value is None else f"{gate.value:.1%}", f"{100 * gate.limit:g}%"
     value = figure(gate.value)
     limit = f"{gate.limit:,.12g}" if gate.reference is None else figure(gate.limit)
     if not gate.passed and gate.value is not None and value == figure(gate.limit):
@@ -64,6 +68,7 @@ def amounts(gate: Gate) -> tuple[str, str]:
 
 
 def gates_section(gates: Sequence[Gate], title: str = "Gates", remarks: Sequence[str] = ()) -> list[Section]:
+    of_speed, gates = [gate for gate in gates if gate.speed], [gate for gate in gates if not gate.speed]
     has_reference = any(gate.reference is not None for gate in gates)
     rows = []
     for gate in gates:
@@ -75,7 +80,40 @@ def gates_section(gates: Sequence[Gate], title: str = "Gates", remarks: Sequence
         ]
         rows.append(Row(gate.name, cells, _outcome(gate)))
     table = Table("gate", ["value", "limit", *(["reference"] if has_reference else [])], rows, "result")
-    return [Section(title, [table, *remarks])] if gates else []
+    return [*_speed_section(of_speed), *([Section(title, [table, *remarks])] if gates else [])]
+
+
+def _speed_section(gates: Sequence[Gate]) -> list[Section]:
+    rows = [
+        Row(
+            gate.name,
+            [
+                label_of(speed.metric),
+                f"{figure(speed.value)} ({counted(speed.runs, 'run')})",
+                f"{figure(speed.reference)} ({counted(speed.reference_runs, 'run')})",
+                amounts(gate)[0],
+                "{:.1%} to {:.1%}".format(*speed.interval) if speed.interval else "-",
+                f"at most {amounts(gate)[1]}",
+            ],
+            _outcome(gate),
+        )
+        for gate in gates
+        if (speed := gate.speed)
+    ]
+    headers = ["metric", "this run", "reference", "worse by", "95% interval", "limit"]
+    return (
+        [Section("Speed against the reference", [Table("gate", headers, rows, "result")], True)]
+        if rows
+        else []
+    )
+
+
+def _speed_miss(gate: Gate, speed: SpeedChange) -> str:
+    name, (value, limit) = label_of(speed.metric).partition(", ")[0], amounts(gate)
+    if speed.value is None:
+        return f"{name} has no value, where its reference has {figure(speed.reference)} ({gate.name})"
+    change = f"{'fell' if speed.value < speed.reference else 'rose'} from {figure(speed.reference)}"
+    return f"{name} {change} to {figure(speed.value)}, by {value}, and the limit is {limit} ({gate.name})"
 
 
 def bound_of(gate_name: str) -> str:
@@ -100,6 +138,8 @@ def _outcome(gate: Gate) -> Status:
         return Status("FAILED", "bad")
     if not gate.is_a_test:
         return Status("cannot fail")
+    if gate.speed and not gate.conclusive:
+        return Status("too noisy to tell")
     return (
         PASSED
         if gate.conclusive

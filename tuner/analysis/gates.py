@@ -30,13 +30,12 @@ _PairedMarks = Sequence[tuple[bool | None, bool | None]]  # whether the run is r
 
 
 def fixed_gates(config: GatesConfig, metrics: Metrics) -> list[Gate]:
-    """A key is min_ or max_, and then the name of its metric."""
     gates = []
-    for key, limit in config:
+    for key, limit in config.fixed_limits.items():
         side, _, metric = key.partition("_")
         # Only a server can fail a request and go on, and a capacity counts such a request as a miss.
         applies = key != "max_failed_requests" or (metric in metrics and "capacity_req_s" not in metrics)
-        if side in ("min", "max") and limit is not None and applies:
+        if applies:
             value = metrics.get(metric)
             passed = value is not None and (value >= limit if side == "min" else value <= limit)
             can_fail = not passed or side == "max" or limit > _LOWEST_VALUES.get(metric, 0)
@@ -55,7 +54,7 @@ def attainment_gates(config: Config, metrics: Metrics) -> list[Gate]:
 
 
 def is_fixed(gate: Gate) -> bool:
-    return gate.name in GatesConfig.model_fields
+    return gate.name in GatesConfig.model_fields and not gate.speed
 
 
 def gates_against(
@@ -223,5 +222,7 @@ def junit_xml(gates: Sequence[Gate], provisional: bool) -> str:
         case = ElementTree.SubElement(suite, "testcase", classname="servetune.gates", name=gate.name)
         if not gate.passed:
             ElementTree.SubElement(case, "failure", message=str(gate))
+        elif gate.speed:
+            ElementTree.SubElement(case, "system-out").text = str(gate)
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"

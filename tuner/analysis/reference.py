@@ -1,4 +1,4 @@
-"""reference.json: a run's per-request counts, for a later run to be tested against."""
+"""reference.json: a run's per-request counts and its speed, for a later run to be tested against."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +10,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.runtime.base.notices import RunWarning
 from servetune.runtime.scheduling.draft_schedule import merged
 from servetune.runtime.scheduling.request import Round
+from servetune.tuner.analysis.speed import ReferenceSpeed
 from servetune.tuner.base.fields import Frozen
 from servetune.tuner.base.files import read_text
 from servetune.tuner.base.identity import digest
@@ -82,9 +83,17 @@ class Reference(Frozen):
     requests: tuple[Counts, ...]
     eval_digest: str | None = None  # of its prompts, answers and scorer
     eval_marks: tuple[bool, ...] = ()
+    speed: ReferenceSpeed | None = None  # earlier releases recorded none, and a search for capacity has none
 
     @classmethod
-    def of(cls, config: Config, loaded: Loaded, measurement: Measurement, passed: bool) -> "Reference":
+    def of(
+        cls,
+        config: Config,
+        loaded: Loaded,
+        measurement: Measurement,
+        passed: bool,
+        speed: ReferenceSpeed | None = None,
+    ) -> "Reference":
         fixed_length = None if config.draft.follows_the_load else measurement.draft_length
         return cls(
             format=2,
@@ -107,6 +116,7 @@ class Reference(Frozen):
             requests=tuple(counts.with_implied_length(fixed_length) for counts in counts_of(measurement)),
             eval_digest=loaded.eval_digest,
             eval_marks=tuple(answer.correct for answer in measurement.answers),
+            speed=speed,
         )
 
     @classmethod
@@ -149,6 +159,14 @@ class Reference(Frozen):
                 raise BadInput(
                     f"gates.reference was made with {difference}. Match it, or measure a new reference."
                 )
+
+    def check_speed(self, config: Config, device: str) -> None:
+        if not self.speed:
+            raise BadInput(
+                "gates.reference holds no speed figures, which a speed gate needs. "
+                "Record it again with `measure`."
+            )
+        self.speed.check_comparable(config, device)
 
     def check_eval(self, eval_digest: str | None) -> None:
         if eval_digest and eval_digest != self.eval_digest:

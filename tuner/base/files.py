@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,3 +58,7 @@ def write_json(file: Path, content: Any) -> Path:
 
 def write_all(folder: Path, texts: Mapping[str, str]) -> list[Path]:
     return [write(folder / name, text) for name, text in texts.items()]
+
+
+def write_rows(file: Path, rows: Iterable[object]) -> Path:
+    return write(file, "".join(f"{json.dumps(row)}\n" for row in rows))

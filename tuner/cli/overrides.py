@@ -7,7 +7,7 @@ from servetune.tuner.config.tree import OPEN_SECTIONS
 
 _TEXT_KEYS = (
     *("home", "out", "model.path", "draft.path", "workload.path", "gemm.tiles", "probes.multiple_choice"),
-    *("model.revision", "draft.revision"),
+    *("model.revision", "draft.revision", "tracking.series", "tracking.label"),
     *("gates.reference", "gates.record", "diagnose.other_head", "train.prompts"),
     *("export.from", "export.version", "report.from", "backend.url", "backend.metrics_url"),
     *("backend.model", "backend.version", *WORDS_KEYS),

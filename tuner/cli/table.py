@@ -62,6 +62,8 @@ COMMANDS = {
             "probes.eval": "A file of your own prompts and answers to score",
             "gates.reference": "The folder of a finished run to test this one against",
             "gates.record": "A folder that receives this run as a reference",
+            "gates.max_throughput_drop": "The fraction by which it may be slower than the reference",
+            "tracking.series": "The name of a recurring run, for `trend`",
         },
         "-m workload.concurrency=1,8 out=sweep",
     ),
@@ -149,6 +151,19 @@ COMMANDS = {
         needs="report.from=RUN_FOLDER",
         is_tracked=False,
         writes_to="report.from",
+    ),
+    "trend": Command(
+        "trend",
+        "Show a series of runs over time: where it shifted or drifts, and what differed",
+        {
+            "tracking.series": "The name that its runs were given",
+            "home": "The folder that they were made in",
+            "search.storage": "The PostgreSQL database that they were made with, if any",
+            **_OUT,
+        },
+        "tracking.series=nightly",
+        needs="tracking.series=NAME",
+        is_tracked=False,
     ),
     "train-draft": Command(
         "train_draft",

@@ -1,15 +1,14 @@
-"""`servetune measure`: one configuration, once."""
+"""`servetune measure`: one configuration, run again only if its speed is to be gated or recorded."""
 
-import json
-from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import Path
 
 from servetune.tuner.base.console import progress_bar
-from servetune.tuner.base.files import write
+from servetune.tuner.base.files import write_rows
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.judge import open_judged_job
+from servetune.tuner.jobs.speed_runs import timed_runs
 from servetune.tuner.jobs.start import JobPlan
+from servetune.tuner.stores.results import OUTPUTS_FILE
 from servetune.tuner.trials.failure import succeeded
 from servetune.tuner.trials.results.serving import ServingResult
 
@@ -29,16 +28,16 @@ def run(invocation: Invocation) -> None:
             }
             for request, text in zip(measurement.requests, texts, strict=True)
         )
-        outputs = [_write_rows(job.config.out / "outputs.jsonl", rows)]
+        outputs = [write_rows(job.config.out / OUTPUTS_FILE, rows)]
         if measurement.answers:
             outputs.append(
-                _write_rows(job.config.out / "eval-replies.jsonl", map(asdict, measurement.answers))
+                write_rows(job.config.out / "eval-replies.jsonl", map(asdict, measurement.answers))
             )
         judged = judge.judge(job.default, measurement)
-        fields, files = judge.write_up(judged)
+        # More runs would not mend any other gate.
+        is_lost = any(not gate.speed for gate in judged.failed)
+        runs = [measurement] if is_lost else timed_runs(job, measurement, judge.reference)
+        judged = judge.with_speed_of(judged, runs)
+        fields, files = judge.write_up(judged, timed=runs)
         job.conclude(ServingResult(**fields), [*outputs, *files])
     judged.enforce()
-
-
-def _write_rows(file: Path, rows: Iterable[object]) -> Path:
-    return write(file, "".join(f"{json.dumps(row)}\n" for row in rows))

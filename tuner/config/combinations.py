@@ -55,9 +55,11 @@ def check_combinations(config: Config, capabilities: Capabilities) -> None:
         "min_eval_accuracy": (config.probes.eval, "a file at probes.eval"),
         "min_logit_agreement": (config.probes.logit_requests, "probes.logit_requests above 0"),
         "reference": (
-            has_draft or config.workload.name == "gsm8k" or config.probes.eval,
-            "a draft or workload=gsm8k, or a file at probes.eval",
+            has_draft or config.workload.name == "gsm8k" or config.probes.eval or gates.speed_limits,
+            "a draft or workload=gsm8k, or a file at probes.eval, or a speed gate such as "
+            "gates.max_throughput_drop",
         ),
+        **dict.fromkeys(gates.speed_limits, (gates.reference or gates.record, "gates.reference")),
     }
     for key, (present, what) in needs.items():
         if getattr(gates, key) is not None and not present:

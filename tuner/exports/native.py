@@ -7,6 +7,7 @@ import yaml
 from servetune.tuner.base.text import flatten, literal
 from servetune.tuner.config.given import OF_OUR_SCHEDULER, GivenConfig
 from servetune.tuner.config.schema import UNMEASURED, Config
+from servetune.tuner.config.sections.limits import SPEED_GATES
 from servetune.tuner.config.tree import Tree
 
 _HEADER = """\
@@ -42,6 +43,8 @@ def best_yaml(
     if tiles_file or not config.backend.uses_our_gemm:
         values["gemm"]["tiles"] = tiles_file or (None if config.gemm.tiles is None else "shipped")
     values["gates"]["record"] = None
+    if not config.gates.reference:
+        values["gates"] |= dict.fromkeys(SPEED_GATES)
     values["search"] |= {"study": None, "storage": None}
     is_stock = config.backend.base == "stock"
     unused = [key for key in flatten(values) if is_stock and key.startswith(OF_OUR_SCHEDULER)]

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,17 @@ from servetune.tuner.analysis.gates import (
 )
 from servetune.tuner.analysis.metrics import derive
 from servetune.tuner.analysis.reference import REFERENCE_FILE, Counts, Reference, conditions_of, counts_of
+from servetune.tuner.analysis.speed import ReferenceSpeed, load_of, speed_gates, speed_of
 from servetune.tuner.backends.base import Backend
-from servetune.tuner.base.files import check_writable, write
+from servetune.tuner.base.files import check_writable, write, write_rows
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import DraftConfig
 from servetune.tuner.jobs.invocation import Invocation
 from servetune.tuner.jobs.job import Job, no_gates
+from servetune.tuner.jobs.request_times import request_times
+from servetune.tuner.jobs.speed_runs import speed_notices
 from servetune.tuner.jobs.start import JobPlan, open_job
+from servetune.tuner.stores.results import REQUEST_TIMES_FILE
 from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.trials.failure import GateFailed, succeeded
 from servetune.tuner.trials.findings import Gate
@@ -137,12 +141,32 @@ class Judge:
                 gates += paired_gates(trial.config.gates, counts_of(measurement), counts, scheduled=scheduled)
         elif control and measurement.draft_length:
             gates += self.against_controls(trial, measurement, backend)
-        return Judged(trial, measurement, gates)
+        return Judged(trial, measurement, [*gates, *self.speed_gates(trial, [measurement])])
+
+    def speed_gates(self, trial: Trial, runs: Sequence[Measurement]) -> list[Gate]:
+        """A trial under another load has none, and neither has one that only makes a shortlist."""
+        config, theirs = trial.config, self.reference and self.reference.speed
+        if not (theirs and runs and config.gates.speed_limits and load_of(config) == theirs.load):
+            return []
+        if self._job.given.shortlisted_on and self._job.study and not runs[0].is_of_a_server:
+            return []
+        return speed_gates(config.gates, list(map(speed_of, runs)), theirs.runs)
+
+    def with_speed_of(self, judged: Judged, runs: Sequence[Measurement]) -> Judged:
+        others = [gate for gate in judged.gates if not gate.speed]
+        return replace(judged, gates=[*others, *self.speed_gates(judged.trial, runs)])
 
     def write_up(
-        self, judged: Judged, repeats: Sequence[Measurement] = (), may_record: bool = True
+        self,
+        judged: Judged,
+        repeats: Sequence[Measurement] = (),
+        may_record: bool = True,
+        timed: Sequence[Measurement] = (),
     ) -> tuple[ServingFields, list[Path]]:
-        """Writes the reference and the JUnit file. Returns them, after what a result says of this run."""
+        """Writes the reference and the JUnit file. Returns them, after what a result says of this run.
+
+        `repeats` are pooled into the metrics. `timed` runs only give the reference its speed.
+        """
         job, config, measurement = self._job, judged.trial.config, judged.measurement
         is_tested = (
             any(gate.name == "acceptance_length" for gate in judged.gates) or not measurement.draft_length
@@ -156,8 +180,14 @@ class Judge:
             job.warn("few_rounds", f"{cause} to test its acceptance against the reference.")
         job.note(*small_eval_warnings(judged.gates, len(measurement.answers), config.gates.tolerance))
         provisional = not (self.reference and is_tested)
-        reference = Reference.of(config, job.loaded, measurement, not judged.failed)
-        written = [write(config.out / REFERENCE_FILE, reference.model_dump_json())]
+        job.note(*speed_notices(config, judged.gates))
+        is_at_its_own_rate = job.study and config.seeks_capacity
+        speed = None if is_at_its_own_rate else ReferenceSpeed.of(config, timed or repeats or [measurement])
+        reference = Reference.of(config, job.loaded, measurement, not judged.failed, speed)
+        written = [
+            write(config.out / REFERENCE_FILE, reference.model_dump_json()),
+            write_rows(config.out / REQUEST_TIMES_FILE, request_times(measurement)),
+        ]
         if judged.gates:
             written.append(write(config.out / "junit.xml", junit_xml(judged.gates, provisional)))
         if may_record and config.gates.record and not judged.failed:
@@ -194,6 +224,11 @@ def open_judged_job(
     """`check` may refuse the loaded config, before anything is written."""
     early = invocation.given.provisional
     reference = Reference.read(early.gates.reference) if early.gates.reference else None
+    if early.gates.speed_limits and early.seeks_capacity and plan.knobs is not None:
+        raise BadInput(
+            f"gates.{next(iter(early.gates.speed_limits))} compares runs under one load, and a search for "
+            "capacity changes the load. Set it to null, or use `measure`."
+        )
     if record := early.gates.record:
         check_writable("gates.record", record)
         if (record / REFERENCE_FILE).exists():
@@ -213,6 +248,8 @@ def open_judged_job(
             length = None if has_its_own else config.draft.tokens
             reference.check_comparable(conditions_of(config, loaded.prompts_digest, length))
             reference.check_eval(loaded.eval_digest)
+            if config.gates.speed_limits:
+                reference.check_speed(config, backend.environment.device)
         return loaded
 
     with open_job(invocation, plan, prepare) as job:

@@ -10,7 +10,7 @@ from pathlib import Path
 from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.files import check_writable, write
 from servetune.tuner.exports.engines import EXPORTERS
-from servetune.tuner.stores.results import RESULT_FILE, SWEEP_FILE
+from servetune.tuner.stores.results import OUTPUTS_FILE, REQUEST_TIMES_FILE, RESULT_FILE, SWEEP_FILE
 from servetune.tuner.stores.sweep_progress import SweepProgress
 
 _STUDY_FILE = "study.json"  # names the study that may write here again
@@ -18,7 +18,8 @@ _SWEEP_FILES = (SWEEP_FILE, "report.html", "report.md", "report.csv")
 _RUN_FILES = (
     *_SWEEP_FILES,
     RESULT_FILE,
-    "outputs.jsonl",
+    OUTPUTS_FILE,
+    REQUEST_TIMES_FILE,
     "eval-replies.jsonl",
     "best.yaml",
     "as-run.yaml",

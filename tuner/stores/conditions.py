@@ -18,7 +18,7 @@ from servetune.tuner.trials.trial import Loaded, Trial
 _FREE_TO_CHANGE = (
     *("format", "home", "out", "worker.timeout_s", "gates.record", "search.study", "search.storage"),
     *("search.trials", "search.timeout_s", "search.finalists", "search.confirm_repeats"),
-    *("search.live", "backend.client_processes"),
+    *("search.live", "backend.client_processes", "gates.max_runs"),
     *("capacity.demand", "capacity.width", "capacity.max_requests", "cost.gpu_hour"),
 )
 # The measurement's own version stands for the first two, and the prompts for all that transformers decides.

@@ -19,6 +19,7 @@ from servetune.tuner.trials.results.sweep import SWEEP_FORMAT, SweepResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
 RESULT_FILE, SWEEP_FILE = "result.json", "sweep.json"
+OUTPUTS_FILE, REQUEST_TIMES_FILE = "outputs.jsonl", "request-times.jsonl"
 _RESULT_TYPES: dict[str, type[Result]] = {
     "measure": ServingResult,
     "capacity": CapacityResult,

@@ -1,11 +1,29 @@
 """What analysis finds in measurements."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 Number = int | float  # a count stays whole, in JSON too
 Metrics = dict[str, Number | None]
 RESUMED = "acceptance_length/resumed"  # the gate on rounds that follow a step without drafts
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    """A metric's geometric mean over some runs, against that of the reference."""
+
+    metric: str
+    value: float | None
+    reference: float
+    runs: int
+    reference_runs: int
+    interval: tuple[float, float] | None  # 95%, of the gate's drop or rise
+
+    def __str__(self) -> str:
+        value = "not measured" if self.value is None else f"{self.value:.4g}"
+        return f"{self.metric} is {value}, and the reference has {self.reference:.4g}"
 
 
 @dataclass(frozen=True)
@@ -18,6 +36,7 @@ class Gate:
     graph_size: int | None = None
     conclusive: bool = True
     can_fail: bool = True  # or else no figure of this run could have missed it
+    speed: Annotated[SpeedChange | None, Field(exclude_if=lambda speed: speed is None)] = None
 
     @property
     def is_a_test(self) -> bool:
@@ -42,6 +61,7 @@ class Gate:
     def __str__(self) -> str:
         value = "not measured" if self.value is None else f"{self.value:.3f}"
         against = "" if self.reference is None else f" (the reference has {self.reference:.3f})"
+        against += f" ({self.speed})" if self.speed else ""
         return f"{self.name} is {value}, and its limit is {self.limit:.3f}{against}"
 
 

@@ -223,7 +223,11 @@ def _loosened(result: TuneResult, gate: Gate) -> str | None:
     """An override under which this value passes. A regression or a failed request is not to be allowed."""
     if gate.name == "max_banned_sizes":
         return "search.banned_sizes=[]"
-    if gate.name not in dict(result.config.gates) or gate.name == "max_failed_requests" or not gate.value:
+    if (
+        gate.name not in result.config.gates.fixed_limits
+        or gate.name == "max_failed_requests"
+        or not gate.value
+    ):
         return None
     digit = 10.0 ** (math.floor(math.log10(gate.value)) - 1)
     if gate.name.startswith("max_"):

@@ -159,11 +159,11 @@ def test_a_real_model_is_served_at_each_rate(servetune, checkpoints, result, arm
     """Every rate keeps limits of an hour, but a backlog may grow on a busy machine."""
     model = (f"model.path={checkpoints('llama')}", "draft=none", f"arm={arm}", "workload=synthetic")
     work = ("workload.requests=8", "workload.max_tokens=2", "workload.prompt_tokens=8", "workload.rate=4")
-    limits = ("goodput.latency_ms=3600000", "capacity.max_requests=24", "search.timeout_s=0.001")
+    limits = ("goodput.latency_ms=3600000", "capacity.max_requests=30", "search.timeout_s=0.001")
     outcome = servetune("capacity", *model, *work, *limits, "out=run")
     assert outcome.code in (0, 3), outcome.stderr
     (point,) = result("run")["capacity"]["curve"]
-    assert (point["rate"], point["requests"], point["attainment"]) == (4, 8, 1)
+    assert (point["rate"], point["requests"], point["attainment"]) == (4, 10, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from servetune.tuner.base.fields import AbsolutePath, Frozen, Limit, Share, numb
 from servetune.tuner.traffic.scorers import ScorerName
 from servetune.tuner.traffic.settings import MAX_REQUESTS
 
+SPEED_GATES = ("max_throughput_drop", "max_latency_rise")
+
 
 class GoodputConfig(Frozen):
     ttft_ms: Limit
@@ -40,7 +42,20 @@ class GatesConfig(Frozen):
     max_graph_memory_mb: Limit
     max_capture_s: Limit
     max_failed_requests: int = whole(0, 2 * MAX_REQUESTS)
+    max_throughput_drop: float | None = number("a fraction such as 0.03, below 1, or null", ge=0, lt=1)
+    max_latency_rise: float | None = number("a fraction such as 0.1, up to 10, or null", ge=0, le=10)
+    max_runs: int = whole(1, 100)
     reference: AbsolutePath | None = Field(description="a finished run's folder, or null")
     record: AbsolutePath | None = Field(description="the path of a folder, or null")
     tolerance: float = number("a number from 0 to 0.5", ge=0, le=0.5)
     alpha: float = number("a number above 0, up to 0.5", gt=0, le=0.5)
+
+    @property
+    def speed_limits(self) -> dict[str, float]:
+        return {key: limit for key, limit in self if key in SPEED_GATES and limit is not None}
+
+    @property
+    def fixed_limits(self) -> dict[str, float]:
+        """A key is min_ or max_, and then the name of its metric."""
+        limits = {key: limit for key, limit in self if key.startswith(("min_", "max_")) and limit is not None}
+        return {key: limit for key, limit in limits.items() if key not in (*SPEED_GATES, "max_runs")}

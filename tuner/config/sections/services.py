@@ -10,6 +10,8 @@ from servetune.tuner.base.fields import Frozen, Name, Seconds, Url, whole
 class TrackingConfig(Frozen):
     uri: Url | None = Field(pattern="^https?://.", description="a URL such as http://HOST:5000, or null")
     experiment: Name = Field(description="a name of up to 200 characters")
+    series: Name | None = Field(description="a name of up to 200 characters, or null")
+    label: Name | None = Field(description="a name of up to 200 characters, or null")
 
 
 class ClusterConfig(Frozen):

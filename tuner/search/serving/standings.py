@@ -56,17 +56,23 @@ class Standings:
         return self.scored[-1]
 
     def on_fresh_runs(
-        self, scored: Scored, runs: Sequence[Measurement], paired: Sequence[Gate] = ()
+        self,
+        scored: Scored,
+        runs: Sequence[Measurement],
+        paired: Sequence[Gate] = (),
+        speed: Sequence[Gate] = (),
     ) -> Scored:
         """A fixed limit may have been kept, or broken, by luck. `paired` replaces the search's own tests."""
         if not runs:
             return scored
         metrics, limits = derive(*runs), scored.trial.config.gates
-        others = [g for g in scored.gates if not is_fixed(g) and not (paired and g.reference is not None)]
+        others = [
+            g for g in scored.gates if not (is_fixed(g) or g.speed or (paired and g.reference is not None))
+        ]
         return replace(
             scored,
             metrics=metrics,
-            gates=[*fixed_gates(limits, metrics), *others, *paired],
+            gates=[*fixed_gates(limits, metrics), *others, *paired, *speed],
             server=runs[0].server,
         )
 

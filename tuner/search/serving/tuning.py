@@ -124,7 +124,8 @@ class Tuning:
         """An engine may have faults that our runtime has not, so its acceptance is tested anew."""
         is_on_a_server = runs and runs[0].is_of_a_server
         gates = self._judge.judge(side.trial, runs[0], control=True).gates if is_on_a_server else []
-        return self.standings.on_fresh_runs(side, runs, [gate for gate in gates if not is_fixed(gate)])
+        paired = [gate for gate in gates if not (is_fixed(gate) or gate.speed)]
+        return self.standings.on_fresh_runs(side, runs, paired, self._judge.speed_gates(side.trial, runs))
 
     def _as_deployed(self, side: Scored) -> Trial:
         return with_its_tiles(self._job, side.trial, self.search.job_of(side.settings))
