@@ -20,11 +20,10 @@ _STYLES = {"good": "bold green", "plain": "bold", "bad": "bold red"}
 _FIGURES_OF_A_JOB = 3  # more would not fit beside its name
 
 
-def summary(result: Result) -> Group:
-    config = result.config
-    page = page_of(result, config.out)
+def summary(result: Result, folder: Path) -> Group:
+    config, page = result.config, page_of(result, folder)
     browse = config.tracking.uri or command("ui", f"home={config.home}")
-    places = [Step("Files", str(config.out)), Step("Report", f"{config.out}/report.html")]
+    places = [Step("Files", str(folder)), Step("Report", f"{folder}/report.html")]
     return Group(
         *_lines(page), *map(_labelled, [*places, *page.findings.decision.steps, Step("Browse", browse)])
     )

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from servetune.dashboards.base.page import Findings, Page
-from servetune.dashboards.pages import benchmarks, capacity, compare, diagnose, measure
+from servetune.dashboards.pages import benchmarks, capacity, compare, diagnose, measure, trend
 from servetune.dashboards.pages.tune import findings as tune
 from servetune.dashboards.pages.tune import trials as tune_trials
 from servetune.dashboards.sections.arms import Arm
@@ -17,6 +17,7 @@ from servetune.tuner.trials.results.base import Result
 from servetune.tuner.trials.results.benchmarks import EngineBenchResult, GemmBenchResult, TrainingResult
 from servetune.tuner.trials.results.capacity import CapacityResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, ServingResult
+from servetune.tuner.trials.results.trend import TrendResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
 _SHORT_ID = 8
@@ -34,6 +35,7 @@ KINDS: dict[type[Result], Kind] = {
     TuneResult: Kind(tune.findings, tune_trials.own_arm),
     DiagnoseResult: Kind(diagnose.findings, diagnose.own_arm),
     CompareResult: Kind(compare.findings, compare.own_arm),
+    TrendResult: Kind(trend.findings),
     TrainingResult: Kind(benchmarks.train_draft),
     GemmBenchResult: Kind(benchmarks.bench_gemm),
     EngineBenchResult: Kind(benchmarks.bench_engine),

@@ -73,6 +73,9 @@ def steps_after_failing(failed: Sequence[Gate], saved: SavedConfig) -> list[Step
     config, steps = saved.config, []
     if any(is_of_acceptance(gate) and gate.value for gate in failed):
         steps += saved.step("Find the cause", "diagnose")
+    series = settings(config, "tracking.series", "home", "search.storage")
+    if config.tracking.series and not is_masked(series):
+        steps.append(Step("See what changed, and when", command("trend", *series)))
     if any(metric_of(gate.name).startswith(_SPEED_AND_SIZE) for gate in failed):
         if not config.backend.url:
             steps += saved.step("Search for settings that keep the limits", "tune")
@@ -88,8 +91,6 @@ def advice_after_failing(failed: Sequence[Gate]) -> list[str]:
     advice = []
     if "failed_requests" in metrics:
         advice.append("The outputs.jsonl of a measure run gives the cause of each failed request.")
-    if any(gate.speed for gate in failed):
-        advice.append("If the runs have a tracking.series, `servetune trend` shows what changed and when.")
     if any(metric.endswith(("accuracy", "agreement")) for metric in metrics):
         advice.append("For a loss of accuracy, look first at model.quantization and kv.dtype.")
     return advice

@@ -16,6 +16,7 @@ import pytest
 import forked
 from browser import watched_page
 from folders import SUPPORT
+from long_series import extend_series
 from servetune.tuner.jobs.given_tiles import TileSource
 from tiny_heads import PROMPTS, TOKENS
 
@@ -26,7 +27,9 @@ BATCHES = ["compare.key=engine.max_batch", "compare.repeats=2"]
 TOO_TIGHT = "gates.max_ttft_ms_p99=1"
 ON_A_GPU = ["device=cuda", "search.tile_trials=2"]
 FORMATS = ["+search.space.model.quantization=[none,fp8,mxfp8]", "gates.min_logit_agreement=0.95"]
+SIZED = ["goodput.ttft_ms=55", "capacity.max_requests=300", "capacity.demand=900", "cost.gpu_hour=2.5"]
 WORKERS = {
+    "saving": {"request_s": 0.1},
     "precision": {"precisions": {"none": (1, 1.0), "fp8": (0.7, 0.94), "mxfp8": (0.8, 0.98)}},
     "schedule": {"drafting": {"ngram": 2}},
 }
@@ -66,6 +69,25 @@ MODELLED = {
         ],
         "Interrupted",
     ),
+    "capacity": (["capacity", *SIZED], r"One replica holds [\d,.]+ requests/s, so your demand needs"),
+    "no rate": (["capacity", *SIZED, "goodput.latency_ms=1"], "No rate keeps the limits"),
+    "saving": (
+        [
+            "tune",
+            *SIZED,
+            "search.objective=capacity",
+            "engine.max_batch=4",
+            "search.max_batches=[4,16]",
+            "capacity.trial_requests=200",
+            "search.trials=4",
+            "search.confirm_repeats=3",
+        ],
+        "Deploy",
+    ),
+    "misses": (
+        ["tune", *SIZED[:1], "goodput.latency_ms=1", "search.objective=throughput"],
+        "100% of the requests miss",
+    ),
     "won": (["compare", *BATCHES, "compare.values=[2,12]"], "Deploy engine.max_batch=12"),
     "lost": (["compare", *BATCHES, "compare.values=[12,2]"], "Keep engine.max_batch=12"),
     "no side": (["compare", *BATCHES, "compare.values=[2,12]", TOO_TIGHT, *QUICK], "No side"),
@@ -100,7 +122,7 @@ REAL = {
 _LAYOUT_FAULTS = (SUPPORT / "layout_faults.js").read_text()
 
 
-def assert_a_phone_shows(folder, headline):
+def assert_a_phone_shows(folder, headline, is_tracked=True):
     with watched_page(folder.as_uri()) as page:
         page.set_viewport_size({"width": 390, "height": 800})
         page.goto((folder / "report.html").as_uri())
@@ -109,7 +131,8 @@ def assert_a_phone_shows(folder, headline):
             page.emulate_media(color_scheme=theme)
             assert page.evaluate(_LAYOUT_FAULTS) == []
         assert re.match(headline, page.locator("main .decision h2").inner_text())
-        assert re.match(r"\d{4}-\d\d-\d\d .*MLflow run \w{32}", page.locator("main .identity").inner_text())
+        run_id = r"MLflow run \w{32}" if is_tracked else ""
+        assert re.match(rf"\d{{4}}-\d\d-\d\d .*{run_id}", page.locator("main .identity").inner_text())
         assert "`" not in page.locator("main").inner_text()
         if (folder / "sweep.json").exists():
             page.locator("main table a").last.click()
@@ -193,3 +216,29 @@ def test_a_real_run(kind, servetune, check, checkpoints, heads):
     outcome = servetune(*arguments, f"model.path={checkpoints('llama')}", "out=it's a run")
     assert outcome.code in (0, 3), outcome.stderr
     check(outcome.stdout, headline)
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(
+    ("levels", "headline"),
+    [([1], "Too early"), ([1] * 40 + [0.95] * 20, "Output tokens/s fell"), ([1] * 5000, "Steady")],
+    ids=["one", "step", "long"],
+)
+def test_a_trend(levels, headline, modelled, servetune):
+    modelled("measure", "tracking.series=seed")
+    extend_series(levels, "nightly")
+    assert servetune("trend", "tracking.series=nightly", "out=trend").code == 0
+    assert_a_phone_shows(Path("trend").resolve(), headline, is_tracked=False)
+
+
+@pytest.mark.services
+def test_a_failed_speed_gate(modelled, check):
+    modelled("measure", "gates.record=ref")
+    modelled.set(slowdown=2)
+    gates = (
+        "gates.reference=ref",
+        "gates.max_throughput_drop=0.03",
+        "gates.max_latency_rise=0.1",
+        "tracking.series=it's",
+    )
+    check(modelled("measure", *gates, "out=it's a run", code=3).stdout, "Do not deploy")

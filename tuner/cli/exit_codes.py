@@ -8,6 +8,7 @@ from servetune.runtime.base.errors import BadInput
 from servetune.tuner.base.disk import full_disk_behind
 from servetune.tuner.base.interrupts import is_interrupt
 from servetune.tuner.base.secrets import masked
+from servetune.tuner.cli.outcome import outcome
 from servetune.tuner.trials.failure import GateFailed, RunFailed
 
 DONE, FAILED, BAD_INPUT, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
@@ -26,7 +27,8 @@ def exit_code_of(work: Callable[[], int]) -> int:
 
 
 def say_error(error: Exception) -> None:
-    print(f"servetune: error: {masked(str(error))}", file=sys.stderr)
+    outcome.error = masked(str(error))
+    print(f"servetune: error: {outcome.error}", file=sys.stderr)
 
 
 def _explain(error: Exception) -> int:
@@ -37,5 +39,6 @@ def _explain(error: Exception) -> int:
         print(f"servetune: gate failed: {error}", file=sys.stderr)
         return GATE_FAILED
     # A bug. The other jobs of a sweep still run.
-    print(masked(traceback.format_exc()), end="", file=sys.stderr)
+    outcome.error = masked(traceback.format_exc())
+    print(outcome.error, end="", file=sys.stderr)
     return FAILED

@@ -29,6 +29,7 @@ from servetune.tuner.jobs.run_outcome import show_gates, show_outcome
 from servetune.tuner.jobs.saved_config import RUN_CONFIG, save_config
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.results import write_result
+from servetune.tuner.stores.series import add_to_its_series
 from servetune.tuner.stores.steps import StudyStep
 from servetune.tuner.stores.studies import StudyRecord
 from servetune.tuner.stores.timings import Timings
@@ -37,6 +38,7 @@ from servetune.tuner.trials.failure import Failure, succeeded
 from servetune.tuner.trials.findings import Gate
 from servetune.tuner.trials.measurement import Environment, Measurement
 from servetune.tuner.trials.results.base import RESULT_FORMAT, EnvironmentLabels, Result, ResultHeader, now
+from servetune.tuner.trials.results.tuning import TuneResult
 from servetune.tuner.trials.trial import Loaded, Progress, SharedServer, Trial
 
 _LONGEST_TAG = 5000
@@ -275,7 +277,9 @@ class Job(Generic[AnyBackend]):
             files = [*files, save_config(out, RUN_CONFIG, self.config, self.given)]
             result = result.model_copy(update={"config_file": RUN_CONFIG})
         written = [*files, *write_all(out, report_files(result, out)), write_result(out, result)]
+        if self.config.tracking.series and not (isinstance(result, TuneResult) and result.interrupted):
+            add_to_its_series(self.database, result)
         show_outcome(self.tracked, result)
         for artifact in written:
             self.tracked.attach(artifact)
-        results.print(summary(result))
+        results.print(summary(result, out))

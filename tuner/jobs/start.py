@@ -159,6 +159,7 @@ def _tracked(
         config.home, invocation.given.as_given("tracking.uri"), config.tracking.experiment
     )
     tags = {"command": invocation.command, "environment": labels.plain(), "out": str(config.out)}
+    tags |= config.tracking.model_dump(include={"series", "label"}, exclude_none=True)
     if study:
         tags["study"] = study.title
     own_name = plan.run_name(config) if plan.run_name else f"{invocation.command}: {serving_label(config)}"

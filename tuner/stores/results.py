@@ -16,6 +16,7 @@ from servetune.tuner.trials.results.benchmarks import EngineBenchResult, GemmBen
 from servetune.tuner.trials.results.capacity import CapacityResult
 from servetune.tuner.trials.results.serving import CompareResult, DiagnoseResult, ServingResult
 from servetune.tuner.trials.results.sweep import SWEEP_FORMAT, SweepResult
+from servetune.tuner.trials.results.trend import TrendResult
 from servetune.tuner.trials.results.tuning import TuneResult
 
 RESULT_FILE, SWEEP_FILE = "result.json", "sweep.json"
@@ -26,6 +27,7 @@ _RESULT_TYPES: dict[str, type[Result]] = {
     "tune": TuneResult,
     "diagnose": DiagnoseResult,
     "compare": CompareResult,
+    "trend": TrendResult,
     "train-draft": TrainingResult,
     "bench gemm": GemmBenchResult,
     "bench engine": EngineBenchResult,
@@ -44,12 +46,16 @@ def write_sweep(folder: Path, sweep: SweepResult) -> Path:
 
 def read_result(folder: Path, key: str, defaults: Config) -> Result:
     """`key` is the config's name for the folder. `defaults` fill the keys that are newer than the run."""
-    if not (folder / RESULT_FILE).exists():
-        raise BadInput(f"{key}: {folder} has no {RESULT_FILE}. Name the folder of a finished run.")
-    stored = _read_json(folder / RESULT_FILE, RESULT_FORMAT, key)
+    stored = plain_result(folder, key)
     if isinstance(stored.get("config"), dict):
         stored["config"] = defaults.filling_in(stored["config"])
     return _validated(_RESULT_TYPES.get(str(stored.get("command")), Result), stored, folder, key)
+
+
+def plain_result(folder: Path, key: str) -> dict[str, Any]:
+    if not (folder / RESULT_FILE).exists():
+        raise BadInput(f"{key}: {folder} has no {RESULT_FILE}. Name the folder of a finished run.")
+    return _read_json(folder / RESULT_FILE, RESULT_FORMAT, key)
 
 
 def holds_a_sweep(folder: Path) -> bool:
@@ -59,16 +65,22 @@ def holds_a_sweep(folder: Path) -> bool:
 
 def read_sweep(folder: Path, key: str, defaults: Config) -> SweepResult:
     """With the result of each job that has one."""
-    sweep = so_far = SweepProgress(folder).so_far()
-    if not sweep or (folder / SWEEP_FILE).exists():
-        sweep = _validated(SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key)
+    sweep = plain_sweep(folder, key)
     jobs = [
         job.model_copy(update={"result": read_result(folder / job.folder, key, defaults)})
         if (folder / job.folder / RESULT_FILE).exists()
         else job
-        for job in (so_far or sweep).jobs
+        for job in sweep.jobs
     ]
     return sweep.model_copy(update={"jobs": jobs})
+
+
+def plain_sweep(folder: Path, key: str) -> SweepResult:
+    so_far = SweepProgress(folder).so_far()
+    if so_far and not (folder / SWEEP_FILE).exists():
+        return so_far
+    sweep = _validated(SweepResult, _read_json(folder / SWEEP_FILE, SWEEP_FORMAT, key), folder, key)
+    return sweep.model_copy(update={"jobs": (so_far or sweep).jobs})
 
 
 def _read_json(file: Path, known_format: int, key: str) -> dict[str, Any]:

@@ -77,6 +77,17 @@ tuned_tiles = Table(
     Column("trials", Integer, nullable=False),
 )
 
+# The finished runs that have a tracking.series.
+series_runs = Table(
+    "servetune_series_runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("series", Text, nullable=False, index=True),
+    Column("format", Integer, nullable=False),  # of the result that both columns below are parts of
+    Column("summary", JSON, nullable=False),
+    Column("details", JSON, nullable=False),
+)
+
 # MLflow runs that are still open, or that their server has not received.
 outbox = Table(
     "servetune_outbox",

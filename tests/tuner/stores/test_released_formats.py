@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import servetune as api
 from folders import DATA
 from rounding import rounded
 from servetune.tuner.analysis.reference import Reference
@@ -55,6 +56,15 @@ def test_results_give_reports_and_exports(released, servetune, result):
     assert servetune("export", "export.from=tuned", "export.target=trtllm", "out=x").code == 0
     graphs = yaml.safe_load(Path("x/trtllm.yaml").read_text())["cuda_graph_config"]
     assert graphs["batch_sizes"] == result("tuned")["best"]["graphs"]["batch_sizes"]
+
+
+def test_the_python_api_loads_them(released, result):
+    tuned, sweep = api.load("tuned"), api.load("sweep")
+    assert (tuned.metrics, len(tuned.trials)) == (result("tuned")["metrics"], len(result("tuned")["trials"]))
+    assert [job["output_tok_s"] for job in sweep.trials] == [
+        result(f"sweep/{n}")["metrics"]["output_tok_s"] for n in (0, 1)
+    ]
+    assert len(api.load("sweep/0").requests) == 24
 
 
 def test_a_reference_and_a_tile_table_open_whole(released, result):

@@ -24,6 +24,7 @@ from servetune.tuner.cli.exit_codes import BAD_INPUT
 from servetune.tuner.cli.hydra_app.composition import given_config
 from servetune.tuner.cli.hydra_app.sweep_plan import ComposedSweep, compose_sweep
 from servetune.tuner.cli.hydra_app.task import SweepStopped, Task
+from servetune.tuner.cli.outcome import outcome
 from servetune.tuner.cli.sweep_jobs import FINISHED, JobOfASweep
 from servetune.tuner.cli.table import COMMANDS
 from servetune.tuner.config.tree import Tree
@@ -43,7 +44,7 @@ def run_sweep(hydra: Hydra, name: str, overrides: list[str], task: Task) -> list
     composed = compose_sweep(hydra, name, overrides, shared, task.command)
     plan, has_studies = composed.plan, COMMANDS[task.command].resumes
     with ExitStack() as stack:
-        out = _hold_folder(shared, plan, stack)
+        out = outcome.folder = _hold_folder(shared, plan, stack)
         has_names = has_studies and any(Tree(values).get("search.study") for values in composed.values)
         resuming = sweep_jobs.check_may_run(out, plan, has_studies, has_names)
         if resuming:

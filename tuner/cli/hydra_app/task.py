@@ -26,6 +26,7 @@ from servetune.tuner.cli.hydra_app.composition import (
     typed_overrides,
 )
 from servetune.tuner.cli.hydra_app.sweep_plan import label_of
+from servetune.tuner.cli.outcome import outcome
 from servetune.tuner.cli.overrides import key_of
 from servetune.tuner.cli.served_config import for_a_server
 from servetune.tuner.cli.sweep_jobs import JobOfASweep, check_outside_a_sweep
@@ -94,16 +95,24 @@ class Task:
         # Most bad input is refused here, before the seconds that the command's imports take.
         given = given_config(values)
         member = SweepMember(self.parent, label_of(typed, self.swept))
+        if not self.sweep_out:
+            outcome.folder = self._folder(given, typed_keys)
         with self._holding_its_folder(given, typed_keys):
             with without_collections():
                 module = import_module(f"servetune.tuner.commands.{COMMANDS[self.command].module}")
             module.run(Invocation(self.command, given, typed_keys, recomposed, member))
         return DONE
 
+    def _folder(self, given: GivenConfig, typed_keys: list[str]) -> Path | None:
+        key = COMMANDS[self.command].writes_to
+        if key and key != "out" and "out" not in typed_keys:
+            return absolute(Path(given.as_given(key))) if given.as_given(key) else None
+        return given.provisional.out if key else None
+
     def _holding_its_folder(self, given: GivenConfig, typed_keys: list[str]) -> AbstractContextManager[None]:
         key, config = COMMANDS[self.command].writes_to, given.provisional
         if key and key != "out" and "out" not in typed_keys:
-            folder = absolute(Path(given.as_given(key))) if given.as_given(key) else None
+            folder = self._folder(given, typed_keys)
             return holding(folder, key) if folder and folder.is_dir() else nullcontext()
         if not key or self.sweep_out:  # a sweep's job holds its `out` already
             return nullcontext()
@@ -121,6 +130,10 @@ class Task:
             values["out"] = hydra.runtime.output_dir
             if study := Tree(values).get("search.study"):
                 values["search"]["study"] = f"{study}/{hydra.job.num}"
+            # Jobs with other settings would look like steps in one series.
+            apart = [key for key in self.swept if key != "seed" and not key.startswith("tracking.")]
+            if apart and (series := Tree(values).get("tracking.series")):
+                values["tracking"]["series"] = f"{series}/{label_of(typed_overrides(), apart)}"
         elif values.get("out") is None:
             values["out"] = str(run_folder.new_run_folder(values.get("home"), self.command))
         return values
