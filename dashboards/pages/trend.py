@@ -52,10 +52,8 @@ def _decision(trend: Trend) -> Decision:
         )
     lasting.sort(key=lambda change: not change.is_worse or _is_undone(trend, change))
     lead = lasting[0]
-    grounds = [
-        f"{_sentence(trend, each)} (95% interval {bounds(each.size)})." for each in lasting[:_MOST_GROUNDS]
-    ]
-    grounds.insert(1, f"What differed: {_differences(trend, lead)}.")
+    grounds = [f"Its 95% interval is {bounds(lead.size)}.", f"What differed: {_differences(trend, lead)}."]
+    grounds += [f"{_sentence(trend, each)}." for each in lasting[1:_MOST_GROUNDS]]
     is_bad = lead.is_worse and not _is_undone(trend, lead)
     return Decision("bad" if is_bad else "plain", _sentence(trend, lead), [*grounds, *remarks])
 
@@ -121,19 +119,19 @@ def _changes(trend: Trend) -> Iterator[Section]:
 
 
 def _latest_runs(trend: Trend) -> Section:
-    metrics = list(trend.history)[:4]
+    metrics = list(trend.history)[:3]
     rows = [
         Row(
             trend.name_of(n),
             [
-                f"{trend.runs[n].finished_at:%Y-%m-%d %H:%M}",
+                f"{trend.runs[n].finished_at:%Y-%m-%d}",
                 *(figure(trend.history[metric].values[n]) for metric in metrics),
                 ", ".join(trend.runs[n].failed_gates) or "-",
             ],
         )
         for n in range(len(trend.runs))[::-1][:_LATEST_RUNS]
     ]
-    return Section("Latest runs", [Table("run", ["finished", *map(label_of, metrics), "failed gates"], rows)])
+    return Section("Latest runs", [Table("run", ["date", *map(label_of, metrics), "failed gates"], rows)])
 
 
 def _chart(trend: Trend, metric: str) -> Chart:

@@ -78,6 +78,7 @@ MODELLED = {
             "search.objective=capacity",
             "engine.max_batch=4",
             "search.max_batches=[4,16]",
+            "search.prefill_chunks=[2048]",
             "capacity.trial_requests=200",
             "search.trials=4",
             "search.confirm_repeats=3",

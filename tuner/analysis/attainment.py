@@ -76,6 +76,8 @@ def rate_run(
     order, good = np.argsort(strains), math.ceil(attainment * len(counted) - 1e-9)
     causes = {name: int(((ratios > 1) & ~failed).sum()) for name, ratios in by_limit.items()}
     backlog = np.arange(len(sent)) - np.searchsorted(np.sort(ended), sent)
+    # Until the first requests have ended, any server only fills up.
+    filled = max(margin, min(np.percentile((ended - sent)[: len(sent) // 10 + 1], 90), last_arrival / 2))
     return RateRun(
         rate,
         len(opened),
@@ -87,7 +89,7 @@ def rate_run(
         in_flight=float((ended - sent).sum() / ended.max()),
         served_rate=_served_rate(ended, margin, last_arrival) * len(opened) / len(records),
         output_tokens=sum(record.output_length for record in records),
-        is_growing=bool(rate) and _grows(backlog[(sent >= margin) & (sent <= last_arrival)]),
+        is_growing=bool(rate) and _grows(backlog[(sent >= filled) & (sent <= last_arrival)]),
         was_stopped=len(opened) < offer.count,
         latency_ms={
             name: _ranked(ratios, failed, good, dict(limits)[name]) for name, ratios in by_limit.items()

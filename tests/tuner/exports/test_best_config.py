@@ -23,6 +23,7 @@ def saved(configs):
     given["workload"] = dict.fromkeys(("replay", "warm_up"), "auto")
     given |= {"context": dict.fromkeys(("tp", "ep", "attention_dp"), "auto"), "backend": {"name": "auto"}}
     given["search"] |= dict.fromkeys(("paddings", "where", "live"), "auto")
+    given["capacity"] = dict.fromkeys(("max_requests", "trial_requests"), "auto")
     config = config.changed({"graphs.batch_sizes": GRAPHS.batch_sizes, "graphs.padding": GRAPHS.padding})
     Path("run/best.yaml").write_text(
         best_yaml(config, SimpleNamespace(as_given=Tree(given).get), "tiles.json")

@@ -51,6 +51,11 @@ def test_a_growing_backlog_is_no_pass_though_every_request_is_good(seed):
     assert patient.serve(Offer(0.8 * patient.throughput, 1000, 1000), seed).holds(0.9)
 
 
+def test_a_short_run_that_only_fills_the_server_holds():
+    roomy = Queue(64, 0.3, 0, 50)
+    assert sum(roomy.serve(Offer(126, 100, 100), seed).holds(0.9) for seed in range(40)) >= 36
+
+
 def test_under_loose_limits_the_capacity_is_the_throughput():
     search, _ = searched(Queue(8, 0.1, 0, ttft_ms=60_000), 0)
     assert search.found.rate == pytest.approx(80, rel=0.1)

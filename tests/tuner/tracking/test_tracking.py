@@ -151,7 +151,14 @@ def test_what_an_outage_held_back_is_sent_later_and_only_once(counted, sender, m
     assert {run.data.tags.get("mlflow.parentRunId") for run in runs} == {None, parent.info.run_id}
     artifacts = {file.path for file in MlflowClient(server).list_artifacts(parent.info.run_id)}
     reports = {"report.html", "report.csv", "report.md"}
-    assert artifacts == {"as-run.yaml", "best.yaml", "reference.json", "result.json", *reports}
+    assert artifacts == {
+        "as-run.yaml",
+        "best.yaml",
+        "reference.json",
+        "request-times.jsonl",
+        "result.json",
+        *reports,
+    }
     assert (SECRET in str([run.to_dictionary() for run in runs]), files_that_hold(SECRET)) == (False, [])
     assert not Path("servetune-home/mlflow.db").exists()
 
