@@ -84,28 +84,19 @@ def gates_section(gates: Sequence[Gate], title: str = "Gates", remarks: Sequence
 
 
 def _speed_section(gates: Sequence[Gate]) -> list[Section]:
-    rows = [
-        Row(
-            gate.name,
-            [
-                label_of(speed.metric),
-                f"{figure(speed.value)} ({counted(speed.runs, 'run')})",
-                f"{figure(speed.reference)} ({counted(speed.reference_runs, 'run')})",
-                amounts(gate)[0],
-                "{:.1%} to {:.1%}".format(*speed.interval) if speed.interval else "-",
-                f"at most {amounts(gate)[1]}",
-            ],
-            _outcome(gate),
+    speeds, rows = [gate.speed for gate in gates if gate.speed], []
+    if not speeds:
+        return []
+    for gate, speed in zip(gates, speeds, strict=True):
+        worse, limit = amounts(gate)
+        worse += " ({:.1%} to {:.1%})".format(*speed.interval) if speed.interval else ""
+        rows.append(
+            Row(gate.name, [figure(speed.value), figure(speed.reference), worse, limit], _outcome(gate))
         )
-        for gate in gates
-        if (speed := gate.speed)
-    ]
-    headers = ["metric", "this run", "reference", "worse by", "95% interval", "limit"]
-    return (
-        [Section("Speed against the reference", [Table("gate", headers, rows, "result")], True)]
-        if rows
-        else []
-    )
+    table = Table("gate", ["value", "reference", "worse by", "limit"], rows, "result")
+    runs = f"{counted(speeds[0].runs, 'run')} against the reference's {speeds[0].reference_runs}"
+    remark = f"Of {runs}, with 95% intervals. Throughput is in output tokens/s, and times are in ms."
+    return [Section("Speed against the reference", [table, remark], leads=True)]
 
 
 def _speed_miss(gate: Gate, speed: SpeedChange) -> str:

@@ -74,7 +74,7 @@ def test_a_slower_build_fails_in_junit_and_markdown(modelled, result):
     assert "max_throughput_drop is 0.20" in outcome.stderr
     failed = ElementTree.parse("slower/junit.xml").findall(".//testcase[failure]")
     assert [case.get("name") for case in failed] == ["max_throughput_drop"]
-    assert "| max\\_throughput\\_drop | FAILED | output tokens/s |" in Path("slower/report.md").read_text()
+    assert "| max\\_throughput\\_drop | FAILED |" in Path("slower/report.md").read_text()
 
 
 def test_a_look_that_cannot_tell_is_repeated_and_then_says_so(modelled, result):

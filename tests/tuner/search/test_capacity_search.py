@@ -1,6 +1,7 @@
 """The search for a rate, on simulated queues whose capacity a long simulation gives."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from queues import LONG_TAILED, STEADY, Queue
 from servetune.tuner.search.capacity.crossing import Crossing
 from servetune.tuner.search.capacity.rates import Goal, RateSearch
+from servetune.tuner.search.capacity.sizing import capacity_of
 from servetune.tuner.traffic.offers import Offer
 
 GOAL = Goal(attainment=0.9, width=0.1, most_requests=10_000)
@@ -54,6 +56,15 @@ def test_a_growing_backlog_is_no_pass_though_every_request_is_good(seed):
 def test_a_short_run_that_only_fills_the_server_holds():
     roomy = Queue(64, 0.3, 0, 50)
     assert sum(roomy.serve(Offer(126, 100, 100), seed).holds(0.9) for seed in range(40)) >= 36
+
+
+def test_beyond_the_clients_reach_the_answer_is_a_lower_bound(configs):
+    search = RateSearch(GOAL, STEADY.serve)
+    for draw, rate in enumerate((30, 200)):
+        search.offer(rate, 200, draw)
+    search.late = [replace(search.runs[-1], rate=40)] * 3
+    found = capacity_of(search, configs("goodput.ttft_ms=50")[0])
+    assert (found.rate, found.high, found.binding) == (30, None, None)
 
 
 def test_under_loose_limits_the_capacity_is_the_throughput():

@@ -92,7 +92,8 @@ def _served(job: Job[Any], trial: Trial, offer: Offer) -> RateRun:
     step = StudyStep("rate", (trial,), (offer.rate or 0, offer.count, offer.clients, offer.draw))
     run = succeeded(job.once(step, _RATE_RUN, measure), f"The run at {name}")
     remarks = {", with a growing backlog": run.is_growing, ", stopped early": run.was_stopped}
-    say(f"{name}: {run.attainment:.1%} good{''.join(text for text, holds in remarks.items() if holds)}")
+    verdict = f"{run.attainment:.1%} good{''.join(text for text, holds in remarks.items() if holds)}"
+    say(f"{name}: {verdict if offer.rate else f'{run.served_rate:.4g} requests/s'}")
     return run
 
 

@@ -11,8 +11,10 @@ from servetune.tuner.trials.results.capacity import BACKLOG, Capacity, CurvePoin
 
 
 def capacity_of(search: RateSearch, config: Config) -> Capacity:
-    """If every rate held, the highest stands for the capacity, which then has no upper bound."""
+    """If no upper bound is known, the highest rate that held stands for the capacity."""
     found, held = search.found, search.held
+    if found and search.has_a_slow_client and found.high > min(run.rate or 0 for run in search.late):
+        found = None  # the server may hold rates that the client cannot send
     highest = max((run.rate or 0 for run in held), default=None)
     rate, low, high = (found.rate, found.low, found.high) if found else (highest, highest, None)
     tokens = sum(run.output_tokens for run in held) / sum(run.arrivals for run in held) if held else None
@@ -21,7 +23,7 @@ def capacity_of(search: RateSearch, config: Config) -> Capacity:
         low=low,
         high=high,
         attainment=config.capacity.attainment,
-        binding=_binding(search),
+        binding=_binding(search) if found or not held else None,
         output_tokens=tokens,
         requests=search.spent,
         curve=[_point(run, search) for run in sorted(search.runs, key=lambda run: run.rate or 0)],

@@ -32,7 +32,7 @@ class Deployment(Stored):
 
 class Capacity(Deployment):
     low: float | None
-    high: float | None  # None too if every rate held
+    high: float | None  # None too if every rate that the client could send held
     attainment: float
     binding: str | None
     output_tokens: float | None  # for each arrival
