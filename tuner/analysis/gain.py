@@ -17,7 +17,7 @@ def paired_gain(baseline: Sequence[float], challenger: Sequence[float]) -> Gain:
 def gain_with_interval(log_ratio: float, influences: np.ndarray) -> Gain:
     """`influences` holds each independent unit's effect on the log ratio."""
     margin = scipy.stats.t.ppf(0.975, len(influences) - 1) * scipy.stats.sem(influences)
-    return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))
+    return gain_within(log_ratio, margin)
 
 
 def gain_over_starts(baseline: Sequence[float], challenger: Sequence[float], starts: int) -> Gain:
@@ -31,4 +31,9 @@ def gain_over_starts(baseline: Sequence[float], challenger: Sequence[float], sta
     variance = max(means.var(axis=1, ddof=1).mean(), within)
     log_ratio = means[1].mean() - means[0].mean()
     margin = scipy.stats.t.ppf(0.975, 2 * (starts - 1)) * np.sqrt(2 * variance / starts)
+    return gain_within(log_ratio, margin)
+
+
+def gain_within(log_ratio: float, margin: float) -> Gain:
+    """`margin` is half of the log ratio's interval."""
     return Gain(*(float(np.expm1(log_ratio + offset)) for offset in (0, -margin, margin)))

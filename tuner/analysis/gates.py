@@ -53,8 +53,9 @@ def attainment_gates(config: Config, metrics: Metrics) -> list[Gate]:
     return [Gate("min_attainment", False, metrics["attainment"], config.capacity.attainment)]
 
 
-def is_fixed(gate: Gate) -> bool:
-    return gate.name in GatesConfig.model_fields and not gate.speed
+def is_of_all_repeats(gate: Gate) -> bool:
+    """A fixed limit or a speed gate. The other tests pair the requests of one run."""
+    return gate.name in GatesConfig.model_fields or bool(gate.speed)
 
 
 def gates_against(

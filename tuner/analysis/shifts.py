@@ -14,6 +14,7 @@ import numpy as np
 import scipy  # its submodules take seconds, and so load only when they are used
 from numpy.lib.stride_tricks import sliding_window_view
 
+from servetune.tuner.analysis.gain import gain_within
 from servetune.tuner.trials.findings import Gain
 
 _SMALLEST_CHANGE = 0.01
@@ -61,7 +62,10 @@ def fit(values: Sequence[float], alpha: float) -> Fit:
     margin = noise * float(scipy.special.stdtrit(freedom, 0.975))
     shifts = [
         *_between(pieces, margin),
-        *(_shift("outlier", n, n, logs[n] - levels[n], margin) for n in np.flatnonzero(outliers).tolist()),
+        *(
+            Shift("outlier", n, n, gain_within(logs[n] - levels[n], margin))
+            for n in np.flatnonzero(outliers).tolist()
+        ),
     ]
     return Fit(np.exp(levels), noise, [each for each in shifts if abs(each.size.mean) >= _SMALLEST_CHANGE])
 
@@ -129,13 +133,7 @@ def _between(pieces: Sequence[_Piece], margin: float) -> Iterator[Shift]:
         error = margin * math.sqrt(before.edge_variance + after.edge_variance)
         # Where a slope begins or ends, the pieces may miss each other by chance.
         if abs(jump) > (2 * error if before.is_sloping or after.is_sloping else 0):
-            yield _shift("step", after.start, after.start, jump, error)
+            yield Shift("step", after.start, after.start, gain_within(jump, error))
     for piece in (piece for piece in pieces if piece.is_sloping):
         rise, error = piece.levels[-1] - piece.levels[0], margin * math.sqrt(12 / len(piece.levels))
-        yield _shift("drift", piece.start, piece.end - 1, rise, error)
-
-
-def _shift(
-    kind: Literal["step", "drift", "outlier"], first: int, last: int, size: float, error: float
-) -> Shift:
-    return Shift(kind, first, last, Gain(*(math.expm1(size + offset) for offset in (0, -error, error))))
+        yield Shift("drift", piece.start, piece.end - 1, gain_within(rise, error))

@@ -24,6 +24,10 @@ _DRAFT = {
     "draft": "none, ngram, or the head mha or gqa",
     "draft.path": "Another EAGLE3 head's hub id or folder",
 }
+_GOODPUT = {
+    "goodput.ttft_ms": "The most TTFT that a good request has",
+    "goodput.tpot_ms": "The most TPOT that a good request has",
+}
 _SERVING = {
     **_MODEL,
     "model.quantization": "none, fp8, mxfp8 or nvfp4",
@@ -46,8 +50,7 @@ COMMANDS = {
             "search.trials": "How many settings to try",
             "search.timeout_s": "No trial starts after this many seconds",
             "search.study": "A name under which the study resumes and can be extended",
-            "goodput.ttft_ms": "The most TTFT that a good request has",
-            "goodput.tpot_ms": "The most TPOT that a good request has",
+            **_GOODPUT,
             "gates.max_memory_gb": "A limit that the winner must keep, as is every other gate",
             **_SERVING,
         },
@@ -71,8 +74,7 @@ COMMANDS = {
         "capacity",
         "Find the highest arrival rate that keeps your latency limits, with replicas and cost",
         {
-            "goodput.ttft_ms": "The most TTFT that a good request has",
-            "goodput.tpot_ms": "The most TPOT that a good request has",
+            **_GOODPUT,
             "capacity.attainment": "The share of requests that must be good",
             "capacity.demand": "The requests a second to count replicas for",
             "capacity.max_requests": "How many requests the search may spend",

@@ -21,11 +21,13 @@ def timed_runs(job: Job[Any], first: Measurement, reference: Reference | None) -
     """With the first. A server is started anew for each, since a start has its own luck."""
     trial = Trial(job.config.changed(_NO_PROBES), job.default.tiles, base=job.config)
     runs, theirs = [first], reference.speed.runs if reference and reference.speed else None
-    while needs_another_run(job.config.gates, list(map(speed_of, runs)), theirs):
+    ours = [speed_of(first)]
+    while needs_another_run(job.config.gates, ours, theirs):
         name = f"run {len(runs) + 1}"
         with progress_bar(f"Timing {name} of at most {job.config.gates.max_runs}") as progress:
             outcome = job.run_trial(name, "speed", trial, progress, gates_of=no_gates)
         runs.append(succeeded(outcome, f"Timed {name}"))
+        ours.append(speed_of(runs[-1]))
     return runs
 
 

@@ -1,6 +1,5 @@
 """`train-draft` in the worker: the target answers the prompts, and heads learn from the answers."""
 
-import json
 import random
 import shutil
 from dataclasses import replace
@@ -15,7 +14,7 @@ from servetune.runtime.engine.loop import Engine
 from servetune.runtime.scheduling.request import Request, Sampling
 from servetune.runtime.training.checkpoints import load_checkpoint, save_checkpoint
 from servetune.runtime.training.distillation import Distillation, TrainingSettings
-from servetune.tuner.base.files import write
+from servetune.tuner.base.files import write_rows
 from servetune.tuner.base.identity import digest
 from servetune.tuner.config.graph_lists import default_sizes
 from servetune.tuner.config.schema import Config
@@ -50,9 +49,9 @@ class Training(TrainingService):
         return was_there
 
     def write_held_out(self, config: Config, folder: Path) -> tuple[Path, int]:
-        rows = [json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in self._of(config).held_out]
+        rows = [{"prompt_token_ids": prompt} for prompt in self._of(config).held_out]
         if rows:
-            write(folder / _HELD_OUT_FILE, "".join(rows))
+            write_rows(folder / _HELD_OUT_FILE, rows)
         return folder / _HELD_OUT_FILE, len(rows)
 
     def generate_answers(self, config: Config, folder: Path) -> dict[str, int]:

@@ -142,7 +142,7 @@ def test_a_sweep_ranks_its_jobs_by_capacity(queue):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("processes", [1, 2])
-def test_over_http_an_overloaded_rate_is_stopped(ask, engine, result, processes):
+def test_over_http_an_overloaded_rate_does_not_hold(ask, engine, result, processes):
     """Whether a lower rate holds depends on this machine's load, so only the overload is asserted."""
     server = engine(engine="vllm", drafts=0, slots=1, step_s=0.001)
     limits = ("goodput.ttft_ms=1000", "capacity.max_requests=600", "search.timeout_s=0.001")

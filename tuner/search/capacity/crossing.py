@@ -35,7 +35,7 @@ class Crossing(RateRuns):
             elif self.runs:
                 rate, step = rate * step if self.held else rate / step, min(step**2, 2)
         if not self.is_bracketed:
-            return max((run.rate or 0 for run in self.held), default=0)
+            return self.highest_held or 0
         low, high, share = self._bracket()
         return float(low * (high / low) ** share)
 

@@ -1,6 +1,5 @@
 """How `tune` measures a trial under search.objective=capacity."""
 
-import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -76,10 +75,10 @@ def _measure(
             backend.stop_server()
     figures = {"capacity_req_s": rate, "capacity_req_s_per_gpu": rate / measurement.gpus}
     figures |= {} if rate else {"attainment": best_attainment(crossing)}
-    highest = max((held.rate for held in crossing.held), key=lambda rate: rate or 0, default=math.nan)
+    highest = crossing.highest_held  # one pass may be too short for batches to build up
     return replace(
         measurement,
         figures=measurement.figures | figures,
-        steps=steps.get(highest, measurement.steps),  # one pass may be too short for batches to build up
+        steps=steps[highest] if highest else measurement.steps,
         server=measurement.server and replace(measurement.server, took_s=time.monotonic() - began),
     )

@@ -61,6 +61,14 @@ class RateRuns:
         return [run for run in self.runs if run.holds(self.goal.attainment)]
 
     @property
+    def highest_held(self) -> float | None:
+        return max((run.rate or 0 for run in self.held), default=None)
+
+    @property
+    def lowest_late(self) -> float:
+        return min((run.rate or 0 for run in self.late), default=math.inf)
+
+    @property
     def is_bracketed(self) -> bool:
         return 0 < len(self.held) < len(self.runs)
 
@@ -92,8 +100,8 @@ class RateRuns:
 
     def within_the_clients_reach(self, rate: float) -> float:
         """Half way to the lowest rate at which the client fell behind, if this one is beyond that."""
-        ceiling = min((run.rate or 0 for run in self.late), default=math.inf)
-        floor = max((run.rate or 0 for run in self.held), default=ceiling / 4)
+        ceiling = self.lowest_late
+        floor = self.highest_held or ceiling / 4
         return min(rate, math.sqrt(floor * ceiling)) if floor < ceiling else rate
 
     def is_hopeless(self) -> bool:

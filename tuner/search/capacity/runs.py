@@ -48,8 +48,8 @@ def best_attainment(tried: RateRuns) -> float:
 
 
 def slow_client(tried: RateRuns) -> str:
-    late, held = min(tried.late, key=lambda run: run.rate or 0), [run.rate or 0 for run in tried.held]
-    known = f", which held {max(held):.4g} a second" if held else ""
+    late, held = min(tried.late, key=lambda run: run.rate or 0), tried.highest_held
+    known = f", which held {held:.4g} a second" if held else ""
     return (
         f"servetune's own client is too slow for {late.rate:.4g} requests a second. It ran "
         f"{late.client_lag_ms:.0f} ms late, so the misses may be its own and not those of the server{known}. "

@@ -13,9 +13,9 @@ from servetune.tuner.trials.results.capacity import BACKLOG, Capacity, CurvePoin
 def capacity_of(search: RateSearch, config: Config) -> Capacity:
     """If no upper bound is known, the highest rate that held stands for the capacity."""
     found, held = search.found, search.held
-    if found and search.has_a_slow_client and found.high > min(run.rate or 0 for run in search.late):
+    if found and search.has_a_slow_client and found.high > search.lowest_late:
         found = None  # the server may hold rates that the client cannot send
-    highest = max((run.rate or 0 for run in held), default=None)
+    highest = search.highest_held
     rate, low, high = (found.rate, found.low, found.high) if found else (highest, highest, None)
     tokens = sum(run.output_tokens for run in held) / sum(run.arrivals for run in held) if held else None
     return Capacity(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from servetune.tuner.analysis.gates import fixed_gates, is_fixed
+from servetune.tuner.analysis.gates import fixed_gates, is_of_all_repeats
 from servetune.tuner.analysis.metrics import derive, duration_s
 from servetune.tuner.analysis.objectives import values_of
 from servetune.tuner.config.sections.search import SearchConfig
@@ -67,7 +67,7 @@ class Standings:
             return scored
         metrics, limits = derive(*runs), scored.trial.config.gates
         others = [
-            g for g in scored.gates if not (is_fixed(g) or g.speed or (paired and g.reference is not None))
+            g for g in scored.gates if not (is_of_all_repeats(g) or (paired and g.reference is not None))
         ]
         return replace(
             scored,

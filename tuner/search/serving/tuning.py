@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.tuner.analysis.gain import gain_over_starts, paired_gain
-from servetune.tuner.analysis.gates import is_fixed
+from servetune.tuner.analysis.gates import is_of_all_repeats
 from servetune.tuner.analysis.objectives import pareto_front, score_of
 from servetune.tuner.base.console import progress_bar
 from servetune.tuner.jobs.job import Job
@@ -124,7 +124,7 @@ class Tuning:
         """An engine may have faults that our runtime has not, so its acceptance is tested anew."""
         is_on_a_server = runs and runs[0].is_of_a_server
         gates = self._judge.judge(side.trial, runs[0], control=True).gates if is_on_a_server else []
-        paired = [gate for gate in gates if not (is_fixed(gate) or gate.speed)]
+        paired = [gate for gate in gates if not is_of_all_repeats(gate)]
         return self.standings.on_fresh_runs(side, runs, paired, self._judge.speed_gates(side.trial, runs))
 
     def _as_deployed(self, side: Scored) -> Trial:
