@@ -25,8 +25,8 @@ QUEUES = {"steady": STEADY, "long-tailed": LONG_TAILED}
 SEEDS, STEP_S, ROWS = range(200), 0.002, 2000
 
 
-def searched(queue, seed):
-    search = RateSearch(Goal(0.9, 0.1, 10_000), partial(queue.serve, seed=seed))
+def searched(queue, seed, budget=10_000):
+    search = RateSearch(Goal(0.9, 0.1, budget), partial(queue.serve, seed=seed))
     search.run(search.first_guess(64))
     return search
 
@@ -50,6 +50,10 @@ def simulated():
         show(f"{name}, search", spent, [search.found for search in searches], truth)
         for requests in (spent, 2 * spent) if name in QUEUES else ():
             show(f"{name}, sweep", requests, [swept(queue, seed, requests) for seed in SEEDS], truth)
+        if name in QUEUES:
+            short = [searched(queue, seed, 600) for seed in SEEDS]
+            spent = np.mean([search.spent for search in short])
+            show(f"{name}, search on a CPU's budget", spent, [search.found for search in short], truth)
 
 
 def http():

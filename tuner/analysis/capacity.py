@@ -32,9 +32,14 @@ class Estimate:
     _log_rates: np.ndarray
     _cumulative: np.ndarray
     burst: float  # the requests that are worth one independent request
+    slope: float  # of the log odds of a miss, over the log of the rate
 
     def quantile(self, share: float) -> float:
         return math.exp(np.interp(share, self._cumulative, self._log_rates))
+
+    def rate_at(self, log_odds: float) -> float:
+        """Where the log odds of a miss are this far above those at the crossing."""
+        return self.rate * math.exp(np.clip(log_odds / self.slope, -_NEAR, _NEAR))
 
     @property
     def rate(self) -> float:
@@ -75,9 +80,10 @@ def _fitted(
     deviance = 4 * (np.sqrt(seen) - np.sqrt(modelled)) ** 2 * modelled / _variance(modelled, allowed)
     misfit = (weights * [run.counted for run in runs] * deviance).sum(-1) / 2
     burst = _burst(runs, weights, allowed, modelled[np.unravel_index(misfit.argmin(), misfit.shape)])
-    density = _SLOPE_WEIGHTS @ np.exp((misfit.min() - misfit) / (_MARGIN * burst))
-    density *= _below_the_throughput(runs, allowed, crossings)
-    return Estimate(crossings, (density.cumsum() - density / 2) / density.sum(), burst)
+    belief = _SLOPE_WEIGHTS[:, None] * np.exp((misfit.min() - misfit) / (_MARGIN * burst))
+    belief *= _below_the_throughput(runs, allowed, crossings)
+    density, slope = belief.sum(0), math.exp(np.average(np.log(_SLOPES), weights=belief.sum(1)))
+    return Estimate(crossings, (density.cumsum() - density / 2) / density.sum(), burst, slope)
 
 
 def _variance(share: np.ndarray, allowed: float) -> np.ndarray:

@@ -27,13 +27,15 @@ from servetune.tuner.trials.settings import as_shown
 
 _MOST_LEFT_OUT = 20
 _MOST_TRIALS = 200  # in the page's table; result.json has them all
+_RANKS_ONLY = "These capacities are from short runs, and only rank the trials. Plan with the rate above."
 
 
 def findings(result: TuneResult, folder: Path) -> Findings:
     arms, described = contest_arms(result), in_a_sentence(result.described_trial)
     contest, binding = result.confirmation, result.binding
+    remarks = [_RANKS_ONLY] if result.capacity else []
     sections = [
-        Section("Contenders", [arms_table("trial", arms)], leads=True, in_terminal=False),
+        Section("Contenders", [arms_table("trial", arms), *remarks], leads=True, in_terminal=False),
         *([_limits(binding)] if binding else []),
         *precision_section(result),
         *_front(result),

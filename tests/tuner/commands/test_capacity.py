@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import forked
 from queues import STEADY
 from servetune.tuner.search.capacity import runs
 
@@ -35,6 +36,12 @@ def test_the_answer_has_a_rate_replicas_and_a_cost(queue, result, mlflow_runs):
     assert Path("run/report.md").read_text().startswith("**One replica holds")
     (parent,) = [run for run in mlflow_runs() if "mlflow.parentRunId" not in run.data.tags]
     assert parent.data.metrics["capacity_req_s"] == found["rate"]
+    assert result("run")["warnings"] == []
+
+
+def test_a_search_of_short_runs_says_that_its_rate_may_be_too_high(queue, result):
+    queue("capacity", *QUEUE, "capacity.max_requests=600")
+    assert [warning["code"] for warning in result("run")["warnings"]] == ["short_runs"]
 
 
 def test_an_interrupted_search_goes_on_to_the_same_answer(queue, result, monkeypatch):
@@ -52,6 +59,21 @@ def test_an_interrupted_search_goes_on_to_the_same_answer(queue, result, monkeyp
     assert "Resuming" in queue("capacity", *QUEUE, "capacity.demand=100").stderr
     assert queue.calls("offer") == 2 * offers
     assert result("run")["capacity"]["rate"] == result("whole")["capacity"]["rate"]
+
+
+@pytest.mark.thorough
+def test_a_killed_search_repeats_only_the_run_that_was_under_way(queue, result):
+    queue("capacity", *QUEUE, "out=whole", "search.study=whole")
+    offers = queue.calls("offer")
+    queue.set(request_s=STEADY.seconds, faults={f"offer {offers[4]}": "hang"})
+    running = forked.start("capacity", *queue.arguments, *QUEUE, "search.study=killed")
+    forked.wait_until(lambda: len(queue.calls("offer")) == len(offers) + 5)
+    running.kill()
+    running.join()
+    queue.set(request_s=STEADY.seconds)
+    queue("capacity", *QUEUE, "search.study=killed")
+    assert queue.calls("offer") == offers + offers[:5] + offers[4:]
+    assert result("run")["capacity"] == result("whole")["capacity"]
 
 
 def test_a_trace_keeps_its_bursts(queue, result):
@@ -114,6 +136,7 @@ def test_tune_finds_the_highest_rate_and_what_it_saves(queue, result):
     assert saving["gpus"] == saving["default"]["replicas"] - tuned["capacity"]["replicas"] > 0
     assert saving["per_hour"] == 2 * saving["gpus"]
     assert f"{saving['gpus']} GPUs" in outcome.stdout
+    assert ("open loop" in outcome.stderr, "in flight" in outcome.stderr) == (True, False)
     queue.arguments = ()
     queue("capacity", "--config-dir", "run", "--config-name", "best", "out=again")
     assert result("again")["capacity"]["rate"] == pytest.approx(tuned["capacity"]["rate"], rel=0.15)

@@ -29,7 +29,7 @@ def test_the_interval_holds_the_truth(name):
     found = [searched(queue, seed)[0].found for seed in range(200)]
     assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9
     assert np.mean([abs(each.rate / truth - 1) <= 0.1 for each in found]) >= 0.9
-    assert np.median([each.width for each in found]) < {"steady": 0.13, "long-tailed": 0.32}[name]
+    assert np.median([each.width for each in found]) < {"steady": 0.1, "long-tailed": 0.3}[name]
 
 
 @pytest.mark.parametrize("start", [0.5, 5000])

@@ -20,9 +20,11 @@ _LATENCIES_IN_A_RUN, _BURSTS_IN_A_RUN = 8, 10
 # A narrowing run gets these shares of the budget and of all requests so far, at least.
 _OF_THE_BUDGET, _OF_THE_SPENT = 0.1, 0.35
 _FEWEST_NARROWING_RUNS, _BURSTS_IN_ALL = 3, 80  # before an interval is believed
-_PLACES = (0.3, 0.7, 0.1, 0.5)  # in the estimate's distribution; its flanks show how steep the limit is
+# Narrowing runs aim at the crossing, and one in four far above it, which shows how steep the limit is.
+_LOG_ODDS_ABOVE = (0, 3, 0, 0)
 _ALONE = 24  # requests, one at a time
 _IDLE, _NEARLY_IDLE = 0.05, 0.3  # requests in flight; a lower rate would change nothing
+_SHORT_RUN = 300  # counted requests; in fewer, a queue seldom reaches the length that it would keep
 _MOST_LATE_RUNS = 3  # in which the client fell behind
 
 
@@ -132,6 +134,11 @@ class RateSearch(RateRuns):
     def found(self) -> Estimate | None:
         return estimate(self.runs, self.goal.attainment) if self.is_bracketed else None
 
+    @property
+    def has_only_short_runs(self) -> bool:
+        """A trace is the whole of its traffic, however short."""
+        return not self.goal.lap and all(run.counted < _SHORT_RUN for run in self.runs)
+
     def run(self, rate: float) -> Ending:
         narrowing = 0
         while True:
@@ -149,7 +156,8 @@ class RateSearch(RateRuns):
             if is_spent or (self.runs and not self.has_time()):
                 return "spent"
             if found:
-                rate, count = found.quantile(_PLACES[narrowing % len(_PLACES)]), min(self._count(found), left)
+                rate = found.rate_at(_LOG_ODDS_ABOVE[narrowing % len(_LOG_ODDS_ABOVE)])
+                count = min(self._count(found), left)
                 narrowing += 1
             else:
                 rate, count = self._outwards() if self.runs else rate, self._least_count()

@@ -106,6 +106,9 @@ def _remark(job: Job[Any], config: Config, search: RateSearch, capacity: Capacit
         job.warn("no_upper_bound", f"{text} Raise {more}, or tighten the limits.")
     elif ending == "spent" and not capacity.rate:
         job.warn("search_cut_short", f"The search ended before it had tried a low rate. Raise {more}.")
+    elif search.is_bracketed and search.has_only_short_runs:
+        text = "No run was long enough for a queue to settle, so the capacity may lie below the interval."
+        job.warn("short_runs", f"{text} Raise {more}, so that the search sends thousands of requests.")
     elif ending == "spent" and (found := search.found) and found.width > search.goal.width:
         job.note(
             f"The interval spans {found.width:.0%} of the rate, above capacity.width. For less, raise {more}."

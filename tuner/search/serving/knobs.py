@@ -19,6 +19,7 @@ from servetune.tuner.search.serving.speculation import (
     other_drafts,
     without_idle_lengths,
 )
+from servetune.tuner.traffic.settings import MAX_REQUESTS
 from servetune.tuner.trials.measurement import Measurement
 from servetune.tuner.trials.settings import Cost, Settings, StudyKnob, frozen
 
@@ -92,6 +93,8 @@ def _concurrencies(config: Config, _: Measurement) -> Iterable[int]:
 
 
 def _clients_label(config: Config) -> str:
+    if config.seeks_capacity and config.most_in_flight == MAX_REQUESTS:
+        return "open loop"
     return "{} clients" if config.workload.is_closed_loop else "at most {} in flight"
 
 
