@@ -209,7 +209,8 @@ class Engine:
         first += 50 * any(self.settings.get(flag) == value for flag, value in behaviour.garbles.items())
         if behaviour.slots:  # by the clock, so that late timers do not slow the queue
             start = max(began, self.free_at[0])
-            heapq.heapreplace(self.free_at, end := start + limit * behaviour.step_s)
+            end = start + limit * behaviour.step_s * math.prod(self.effects())
+            heapq.heapreplace(self.free_at, end)
             for moment, text, reason in ((start, " 1", None), (end, " 1" * (limit - 1), "length")):
                 await asyncio.sleep(moment - time.perf_counter())
                 yield f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': reason}]})}"

@@ -66,6 +66,11 @@ class Conditions:
         kernels = _kernels_that_run(default.config, loaded, environment)
         measured_with: dict[str, Any] = {"measurement": MEASUREMENT_VERSION}
         measured_with |= {name: environment.versions[name] for name in kernels}
+        if (
+            default.config.backend.name != "builtin"
+            and default.config.replica_gpus != default.config.processes
+        ):
+            measured_with["gpu_count"] = default.config.replica_gpus  # earlier releases counted the ranks
         tiles = tuple((shape, tile) for shape, tile in default.tiles if kernel_of(shape) in kernels)
         is_shipped = default.config.gemm.tiles == "shipped"
         if is_shipped and tiles:  # they change with a release, as a kernel does

@@ -15,6 +15,7 @@ from sqlalchemy import select, update
 import forked
 from server_fixtures import COMMAND, started
 from servetune.tuner.analysis.gain import gain_over_starts
+from servetune.tuner.config.schema import Config
 from servetune.tuner.stores.database import Database
 from servetune.tuner.stores.tables import studies
 
@@ -285,3 +286,25 @@ def test_the_interval_holds_the_truth_however_starts_and_repeats_vary(between, w
     gains = [gain_over_starts(one[0].ravel(), 1.1 * one[1].ravel(), 2) for one in np.exp(logs)]
     assert np.mean([gain.low <= 0.1 <= gain.high for gain in gains]) > 0.935
     assert np.mean([gain.mean for gain in gains]) == pytest.approx(0.1, abs=0.01)
+
+
+def test_a_study_that_counted_other_gpus_is_stale(ask, monkeypatch):
+    study = [*started(), *SMALL, "backend.args.tensor-parallel-size=2", *SPACE[:1], "search.trials=2"]
+    study += ["search.study=kept"]
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Config, "replica_gpus", Config.processes)
+        ask("tune", *study)
+    assert "stale, since gpu_count changed" in ask("tune", *study, out="again").stderr
+
+
+@pytest.mark.exhaustive
+def test_tuning_for_capacity_finds_the_faster_flag(ask, result):
+    """A request holds one of four slots for 0.2 s, or for 0.08 s in gear 2."""
+    server = started(slots=4, step_s=0.1, drafts=0, effects=GEARS)
+    space = ["+search.space.backend.args.gear=[2]", "search.only_space=true", "search.trials=2"]
+    goal = ["search.objective=capacity", "goodput.ttft_ms=400", "capacity.max_requests=200"]
+    ask("tune", *server, *SMALL, *space, *goal, "capacity.demand=200")
+    found = result("run")
+    assert (found["verdict"], best()["args"]) == ("improved", {"gear": 2})
+    assert found["saving"]["gpus"] > 0
+    assert "only rank the trials" in Path("run/report.md").read_text()
