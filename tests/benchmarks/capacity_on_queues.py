@@ -25,7 +25,7 @@ QUEUES = {"steady": STEADY, "long-tailed": LONG_TAILED}
 SEEDS, STEP_S, ROWS = range(200), 0.002, 2000
 
 
-def searched(queue, seed, budget=10_000):
+def searched(queue, seed, budget):
     search = RateSearch(Goal(0.9, 0.1, budget), partial(queue.serve, seed=seed))
     search.run(search.first_guess(64))
     return search
@@ -43,17 +43,23 @@ def show(name, requests, found, truth):
     print(f"{name}: {requests=:.0f} {covered=:.1%} {width=:.1%} error p95={np.quantile(error, 0.95):.1%}")
 
 
+def show_searches(name, queue, budget, truth):
+    """Returns the requests that a search sends on average."""
+    searches = [searched(queue, seed, budget) for seed in SEEDS]
+    spent = np.mean([search.spent for search in searches])
+    show(name, spent, [search.found for search in searches], truth)
+    return spent
+
+
 def simulated():
-    for name, queue in (QUEUES | {"loose": Queue(8, 0.1, 0.5, 2000)}).items():
-        searches, truth = [searched(queue, seed) for seed in SEEDS], queue.capacity()
-        spent = np.mean([search.spent for search in searches])
-        show(f"{name}, search", spent, [search.found for search in searches], truth)
-        for requests in (spent, 2 * spent) if name in QUEUES else ():
+    for name, queue in QUEUES.items():
+        truth = queue.capacity()
+        spent = show_searches(f"{name}, search", queue, 10_000, truth)
+        for requests in (spent, 2 * spent):
             show(f"{name}, sweep", requests, [swept(queue, seed, requests) for seed in SEEDS], truth)
-        if name in QUEUES:
-            short = [searched(queue, seed, 600) for seed in SEEDS]
-            spent = np.mean([search.spent for search in short])
-            show(f"{name}, search on a CPU's budget", spent, [search.found for search in short], truth)
+        show_searches(f"{name}, search on a CPU's budget", queue, 600, truth)
+    loose = Queue(8, 0.1, 0.5, 2000)
+    show_searches("loose, search", loose, 10_000, loose.capacity())
 
 
 def http():

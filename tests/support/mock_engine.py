@@ -207,19 +207,17 @@ class Engine:
         cached = self.cache.look_up(body["prompt"], salt) if self.cache else None
         first = 100 + (len(body["prompt"]) % 50 if behaviour.answers_differ else 0)
         first += 50 * any(self.settings.get(flag) == value for flag, value in behaviour.garbles.items())
+        step_s = behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
         if behaviour.slots:  # by the clock, so that late timers do not slow the queue
             start = max(began, self.free_at[0])
-            end = start + limit * behaviour.step_s * math.prod(self.effects())
-            heapq.heapreplace(self.free_at, end)
+            heapq.heapreplace(self.free_at, end := start + limit * step_s)
             for moment, text, reason in ((start, " 1", None), (end, " 1" * (limit - 1), "length")):
                 await asyncio.sleep(moment - time.perf_counter())
                 yield f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': reason}]})}"
             yield f"data: {json.dumps({'choices': [], 'usage': {'completion_tokens': limit}})}"
             yield "data: [DONE]"
             return
-        await asyncio.sleep(
-            behaviour.step_s * math.prod(self.effects()) if behaviour.effects else behaviour.step_s
-        )
+        await asyncio.sleep(step_s)
         size = next((size for size in behaviour.graph_sizes if size >= self.live), None)
         accepts = 0.1 if size and size <= behaviour.collapses_up_to else behaviour.accepts
         rounds, sent = accepted_by_round(body["prompt"], limit, behaviour.drafts, accepts), 0
