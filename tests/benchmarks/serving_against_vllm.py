@@ -36,7 +36,9 @@ def bench_serve(**flags):
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     serve.add_cli_args(parser := FlexibleArgumentParser())
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    words = []
+    for name, value in flags.items():
+        words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
     with redirect_stdout(sys.stderr):
         return serve.main(parser.parse_args([*words, "--ignore-eos", "--disable-tqdm"]))
 
