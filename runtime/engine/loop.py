@@ -96,7 +96,7 @@ class Engine:
         if self.device.type == "cuda":
             self._warm_up(model)
         self.graphs = self._capture(self._program)
-        self.prefill_graphs = PrefillGraphs(self._program, gemms.eager, settings.prefill_graphs)
+        self.prefill_graphs = PrefillGraphs(self._program, gemms.eager, settings)
 
     @property
     def idle(self) -> bool:
@@ -224,7 +224,7 @@ class Engine:
             self.counts.prefill += 1
             if not scores:
                 self.counts.prefill_by_tokens[tokens] += 1
-            if not scores and (shape := self.prefill_graphs.shape_for(rows, tokens)):
+            if not scores and (shape := self.prefill_graphs.shape_for(rows, tokens, plan.drafts)):
                 self.counts.prefill_replays += 1
                 return self.prefill_graphs.replay(slots, query_lengths, shape), EAGER
         else:

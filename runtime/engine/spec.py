@@ -63,13 +63,15 @@ class EngineSettings:
     draft_schedule: DraftSchedule = ()
 
     @property
+    def lengths_by_batch(self) -> DraftSchedule:
+        return self.draft_schedule or ((self.max_batch, self.draft_length),)
+
+    @property
     def decode_shapes(self) -> list[DecodeShape]:
-        schedule = self.draft_schedule or ((self.max_batch, self.draft_length),)
-        return decode_shapes(schedule, self.graph_sizes, self.padding, self.max_batch)
+        return decode_shapes(self.lengths_by_batch, self.graph_sizes, self.padding, self.max_batch)
 
     def drafts_at(self, batch: int) -> int:
-        schedule = self.draft_schedule
-        return length_at(schedule, min(batch, self.max_batch)) if schedule else self.draft_length
+        return length_at(self.lengths_by_batch, min(batch, self.max_batch))
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,23 @@ def test_a_steady_batch_gets_its_own_length_in_a_graph(clients, drafts, schedule
     assert engine.counts.replays_by_size[8] == engine.counts.decode_by_batch.total()
 
 
+@pytest.mark.parametrize("draft", ["gqa", "ngram"])
+def test_a_prefill_graph_drafts_as_many_as_an_eager_step_of_its_batch(draft, scheduled):
+    engine, lengths = scheduled(draft, prefill_graphs=(64,), prefill_chunk=12), set()
+    replay = engine.prefill_graphs.replay
+
+    def recorded(slots, query_lengths, shape):
+        result = replay(slots, query_lengths, shape)
+        lengths.add((length_at(SCHEDULE, len(slots)), result.hidden.shape[1] - 1))
+        return result
+
+    engine.prefill_graphs.replay = recorded
+    graphed, eager = through_a_burst(engine), through_a_burst(scheduled(draft, prefill_chunk=12))
+    assert lengths == {(4, 4), (2, 2), (0, 0)}
+    assert engine.counts.prefill_replays == engine.counts.prefill
+    assert [(r.output, r.rounds) for r in graphed] == [(r.output, r.rounds) for r in eager]
+
+
 def test_every_batch_finds_its_graph_and_no_graph_is_spare():
     rng = random.Random(0)
     for _ in range(300):

@@ -138,14 +138,14 @@ def test_a_step_takes_the_prefill_graph_with_the_fewest_tokens_and_rows(checkpoi
     model = load(checkpoints("llama"), torch.device("cpu"))
     graphs = make_engine(model, max_batch=300, prefill_graphs=(80, 512)).prefill_graphs
     shapes = {
-        (64, 64): (80, 64),
-        (65, 65): (80, 80),
-        (1, 81): (512, 64),
-        (65, 81): (512, 256),
-        (257, 300): (512, 300),
+        (64, 64): (80, 64, 0),
+        (65, 65): (80, 80, 0),
+        (1, 81): (512, 64, 0),
+        (65, 81): (512, 256, 0),
+        (257, 300): (512, 300, 0),
         (2, 513): None,
     }
-    assert {step: graphs.shape_for(*step) for step in shapes} == shapes
+    assert {step: graphs.shape_for(*step, 0) for step in shapes} == shapes
 
 
 @pytest.mark.parametrize("draft", [None, "ngram"])
