@@ -1,5 +1,6 @@
 """The serving loop: plan a step, launch it, and collect the one before."""
 
+import time
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -33,25 +34,30 @@ class StepCounts:
     prefill_replays: int = 0
     prefill_by_tokens: Counter[int] = field(default_factory=Counter)  # of those that a graph could hold
     preemptions: int = 0
+    # By live rows, the host's work for the latest decode replay. It runs while the device does.
+    host_ms_by_batch: dict[int, float] = field(default_factory=dict)
 
 
 class _Launched:
     """A step on its way, and the copy of its tokens to the host."""
 
     def __init__(self, plan: Plan, result: StepResult, graph_size: int, logprobs: StepLogprobs) -> None:
-        self._plan, self._graph_size, self._logprobs = plan, graph_size, logprobs
+        self._plan, self.graph_size, self._logprobs = plan, graph_size, logprobs
         self._produced = result.produced[: len(plan.rows)].to("cpu", non_blocking=True)
         self._drafted = result.drafted
         if self._drafted is not None:
             self._drafted = self._drafted[: len(plan.rows)].to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if result.produced.is_cuda else None
 
-    def commit(self, scheduler: Scheduler) -> list[Request]:
+    def wait(self) -> None:
         if self._copied:
             self._copied.synchronize()
+
+    def commit(self, scheduler: Scheduler) -> list[Request]:
+        """After `wait`."""
         tokens = [tokens[:count] for count, *tokens in self._produced.tolist()]
         drafted = None if self._drafted is None else self._drafted.tolist()
-        grown = scheduler.commit(self._plan, tokens, self._graph_size, drafted)
+        grown = scheduler.commit(self._plan, tokens, self.graph_size, drafted)
         self._logprobs.commit()
         return grown
 
@@ -84,6 +90,7 @@ class Engine:
         self.payload_layout = kv.layout
         self.counts = StepCounts()
         self._launched: _Launched | None = None
+        self._last_wait_ended = 0.0
         self._handed: dict[Request, _Handed] = {}
         drafts = settings.draft_length
         lookahead = self._cache_lookahead(drafter) if settings.prefix_cache else None
@@ -155,6 +162,12 @@ class Engine:
         due = self._launch(plan)
         if self.overlap:
             due, self._launched = self._launched, due
+            if due and plan.rows and self._launched and self._launched.graph_size != EAGER:
+                host_s = time.perf_counter() - self._last_wait_ended  # the caller's share too
+                self.counts.host_ms_by_batch[len(plan.rows)] = 1e3 * host_s
+        if due:
+            due.wait()
+        self._last_wait_ended = time.perf_counter()
         return due.commit(self.scheduler) if due else []
 
     def run_eagerly(

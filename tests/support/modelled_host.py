@@ -172,10 +172,12 @@ class Host(DeviceService, TextService, ServingService, TileService):
         histogram = {batch: 1 + 3 * (batch % 3 == 0) for batch in range(1, reach + 1)}
         histogram[reach] += count * tokens // reach
         replays, milliseconds = Counter(), 0
+        host_ms = {batch: batch * self.settings.get("host_ms_per_row", 0) for batch in histogram}
         for batch, steps in histogram.items():
             size = next((s for s in sizes if s == batch or (s > batch and knobs.padding)), None)
             replays[size] += steps
             step = step_ms(size or 8 * batch + 16, trial.tiles) + self._draft_ms(config, batch, size or batch)
+            step = max(step, host_ms.get(batch, 0))
             accepted = self._accepted(config, length_at(config.draft.steps, batch)) * (
                 "drafting" in self.settings
             )
@@ -208,7 +210,7 @@ class Host(DeviceService, TextService, ServingService, TileService):
                 RequestRecord(prompts[n % count], [2] * tokens, *times, n, rounds)
                 for n, times in enumerate(all_times)
             ),
-            Steps(histogram, {size: n for size, n in replays.items() if size}, count, 0, 0, long_steps),
+            Steps(histogram, {s: n for s, n in replays.items() if s}, count, 0, 0, long_steps, host_ms),
             GemmUse("none", "none", None, (), ()),
             KVUse(1, 1, 1, 0, 1.0, 1),
             self.environment,

@@ -103,6 +103,7 @@ class Steps:
     prefill_replays: int
     preemptions: int
     prefill_by_tokens: dict[int, int] = field(default_factory=dict)  # of those that a graph could hold
+    host_ms_by_batch: dict[int, float] = field(default_factory=dict)  # where it runs beside the device
 
 
 @dataclass(frozen=True)

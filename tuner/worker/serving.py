@@ -141,10 +141,6 @@ class Serving:
         if served < len(conversations) and not trial.is_only_timed:
             reason = f"{len(conversations) - served} requests were unsent after {give_up_after_s:.3g} s"
             return Failure(reason, pruned=True)
-        by_batch, by_size, by_tokens = (
-            dict(sorted(c.items()))
-            for c in (counts.decode_by_batch, counts.replays_by_size, counts.prefill_by_tokens)
-        )
         gemm_use = self._gemm_use(engine.gemms, trial)
         if (config.probes.logit_requests or config.probes.multiple_choice) and not trial.is_only_timed:
             probed, gemm = records[: config.probes.logit_requests], specs.decoding.gemm
@@ -156,7 +152,7 @@ class Serving:
         return Measurement(
             trial.config.draft.tokens,
             records if trial.is_only_timed else self._probes.marked(records, conversations),
-            Steps(by_batch, by_size, counts.prefill, counts.prefill_replays, counts.preemptions, by_tokens),
+            _steps_of(counts),
             gemm_use,
             kv_use,
             environment_of(config.device),
@@ -210,6 +206,18 @@ def _demand_of(conversations: Sequence[Conversation]) -> Demand:
         max(c.longest_prompt for c in conversations),
         samples=not all(request.sampling.is_argmax for _, request in turns),
         tokens=sum(prompt + request.max_tokens for prompt, request in turns),
+    )
+
+
+def _steps_of(counts: StepCounts) -> Steps:
+    return Steps(
+        dict(sorted(counts.decode_by_batch.items())),
+        dict(sorted(counts.replays_by_size.items())),
+        counts.prefill,
+        counts.prefill_replays,
+        counts.preemptions,
+        dict(sorted(counts.prefill_by_tokens.items())),
+        dict(sorted(counts.host_ms_by_batch.items())),
     )
 
 

@@ -43,9 +43,13 @@ def _schedule(result: TuneResult) -> Iterator[Chart]:
     if not found:
         return
     series = []
+    step_ms = {
+        length: {size: max(ms, found.host_ms.get(size, 0)) for size, ms in by_size.items()}
+        for length, by_size in found.step_ms.items()
+    }
     for (length, tokens), colour in zip(found.tokens_per_step.items(), cycle(get_args(Colour))):
-        name, plain = counted(length, "draft"), found.step_ms[0]
-        gains = {size: tokens * plain[size] / ms for size, ms in found.step_ms[length].items()}
+        name, plain = counted(length, "draft"), step_ms[0]
+        gains = {size: tokens * plain[size] / ms for size, ms in step_ms[length].items()}
         points = [
             Point(size, gain, f"{name} at batch {size}: {gain:.2f} times") for size, gain in gains.items()
         ]

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from servetune.runtime.models.source import ModelSource
 from servetune.runtime.models.teacher_forcing import run_over
 from servetune.runtime.parallel.layout import Layout
 from servetune.runtime.parallel.ranks import Ranks
-from servetune.runtime.scheduling.request import Sampling
+from servetune.runtime.scheduling.request import Request, Sampling
 from servetune.runtime.tools.step_costs import HeldBatch, step_costs
 from servetune.tuner.config.graph_lists import default_sizes
 from some_gpus import GPUS
@@ -232,3 +233,22 @@ def test_a_graph_that_differs_from_eager_execution_is_not_timed(checkpoints, mon
     monkeypatch.setattr(model, "forward", lambda *arguments: (forward(*arguments)[0].flip(1), []))
     with pytest.raises(RuntimeError, match="size 2 differs from eager"):
         step_costs(engine, random_prompts(2))
+
+
+def test_the_hosts_time_for_a_step_counts_its_caller_but_not_its_wait_for_the_device(
+    checkpoints, monkeypatch
+):
+    engine = make_engine(load(checkpoints("llama"), torch.device("cpu")), graph_sizes=(4,))
+    engine.overlap, clock = True, [0.0]
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr("servetune.runtime.engine.loop.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("servetune.runtime.engine.loop._Launched.wait", lambda _: spend(1))
+    for prompt, tokens in zip(random_prompts(3), (4, 8, 12), strict=True):
+        engine.submit(Request(prompt, tokens))
+    while not engine.idle:
+        engine.step()
+        spend(0.002)
+    assert engine.counts.host_ms_by_batch == pytest.approx({1: 2, 2: 2, 3: 2})

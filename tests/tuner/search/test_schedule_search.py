@@ -12,9 +12,11 @@ from server_fixtures import started
 from servetune.runtime.scheduling.draft_schedule import length_at
 from servetune.runtime.scheduling.request import Round
 from servetune.tuner.analysis.reference import Counts
+from servetune.tuner.search.serving.batch_model import BatchModel
 from servetune.tuner.search.serving.drafting import tokens_per_step
 from servetune.tuner.search.serving.graph_solver import ListLimits
 from servetune.tuner.search.serving.schedule_solver import cheapest_schedule
+from servetune.tuner.trials.measurement import Steps
 from servetune.tuner.trials.timings import SizeCost
 
 QUICK = [
@@ -39,17 +41,17 @@ def drafted_over(hits, length):
 @pytest.mark.parametrize("streak", [1, 30], ids=["a head", "n-grams"])
 def test_the_longest_length_foretells_the_shorter_ones(streak):
     rng = random.Random(0)
-    kinds = [True, True, True, False] if streak == 1 else [True, None, False, None]
+    kinds = [True, True, True, True, False] if streak == 1 else [True, None, False, None]
     texts = [
         [kind for kind in rng.choices(kinds, k=400) for _ in range(rng.randint(1, streak if kind else 1))]
-        for _ in range(20)
+        for _ in range(60)
     ]
-    foretold = tokens_per_step([drafted_over(hits, 7) for hits in texts], [0, 1, 2, 4, 7])
+    foretold = tokens_per_step([drafted_over(hits, 5) for hits in texts], range(6))
     for length, tokens in foretold.items():
         runs = [drafted_over(hits, length) for hits in texts]
         produced = sum(len(run.output) - 1 for run in runs)
         steps = produced - sum(one.accepted for run in runs for one in run.rounds)
-        assert tokens == pytest.approx(produced / steps, rel=0.03)
+        assert tokens == pytest.approx(produced / steps, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -99,6 +101,24 @@ def test_a_schedule_wins_where_drafts_pay_only_at_small_batches(modelled, result
     assert (len(modelled.entries()), result("again")["best"]) == (calls, found["best"])
     assert servetune("measure", "--config-dir", "run", "--config-name", "best", "out=best").code == 0
     assert result("best")["config"]["draft"]["schedule"] == schedule
+
+
+def test_drafts_that_the_device_ends_before_the_host_is_ready_cost_nothing(modelled, result):
+    arguments = ["draft=gqa", *QUICK, "search.trials=3", "workload.concurrency=24", "workload.requests=24"]
+    for name, host_ms_per_row in {"fast": 0.01, "slow": 1.5}.items():
+        modelled.set(drafting={"gqa": 2}, host_ms_per_row=host_ms_per_row)
+        modelled("tune", *arguments, f"search.study={name}", f"out={name}")
+    fast, slow = (result(name)["schedule"] for name in ("fast", "slow"))
+    assert (length_at(fast["proposed"], 24), length_at(slow["proposed"], 24)) == (0, 2)
+    assert slow["host_ms"]["24"] == pytest.approx(36)
+
+
+def test_the_hosts_time_passes_over_a_stall_and_is_not_extrapolated():
+    seen = {batch: 0.5 + batch / 100 for batch in range(10, 110, 10)} | {90: 40.0}
+    steps = Steps({}, {}, 0, 0, 0, host_ms_by_batch=seen)
+    modelled = BatchModel(None, None, {}, steps).host_ms([1, 90, 256])
+    assert modelled == pytest.approx({1: 0.51, 90: 1.4, 256: 1.5})
+    assert BatchModel(None, None, {}, Steps({}, {}, 0, 0, 0)).host_ms([8]) == {8: 0}
 
 
 def test_a_given_schedule_counts_each_of_its_graphs_against_the_limit(modelled, result):

@@ -5,8 +5,11 @@ It serves the graph solver, which alone knows knobs by their names.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+import scipy  # its `stats` takes seconds, and so loads only when it is used
 
 from servetune.tuner.config.graph_lists import candidate_sizes, sizes_above
 from servetune.tuner.config.schema import Config
@@ -22,6 +25,16 @@ class BatchModel:
         self._config, self.default, self._choices = config, default, choices
         self.histogram = steps.decode_by_batch if steps else {}
         self._replayed_sizes = list(steps.replays_by_size) if steps else []
+        self._host_ms = steps.host_ms_by_batch if steps else {}
+
+    def host_ms(self, sizes: Iterable[int]) -> dict[int, float]:
+        """The host's work for a step. The line passes over its stalls, and ends at the largest batch seen."""
+        batches, times = list(self._host_ms), list(self._host_ms.values())
+        if len(batches) < 2:
+            return dict.fromkeys(sizes, sum(times))
+        per_row = max(scipy.stats.siegelslopes(times, batches).slope, 0)
+        fixed = np.median(np.array(times) - per_row * np.array(batches))
+        return {size: float(fixed + per_row * min(size, max(batches))) for size in sizes}
 
     def values_of(self, name: str) -> Sequence[Any]:
         return self._choices.get(name, [self.default[name]])

@@ -1,7 +1,8 @@
 """How many tokens a step yields at each draft length."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from servetune.tuner.analysis.reference import Counts
@@ -34,14 +35,27 @@ def tokens_per_step(requests: Sequence[Counts], lengths: Collection[int]) -> dic
     Hits come in streaks, and a shorter draft takes more rounds over the same streak. Cutting each round
     short instead would overlook those rounds, and undervalue short drafts.
     """
-    streaks: list[int] = []  # in tokens, with the miss that ends each
-    for request in requests:
-        position, goes_on = 1, False
-        for one in request.rounds:
-            streaks += [1] * (one.position - position)
-            if not (goes_on and one.position == position):
-                streaks.append(0)
-            streaks[-1] += 1 + one.accepted
-            position, goes_on = one.position + 1 + one.accepted, one.accepted == max(lengths)
-        streaks += [1] * (len(request.output) - position)
+    full = 1 + max(lengths)
+    steps = [tokens for request in requests for tokens in _tokens_by_step(request)]
+    # The last token of a full step was never drafted. It is taken to miss as often as the next one does.
+    after_full = [tokens for before, tokens in pairwise(steps) if before == full]
+    unseen_miss_rate = after_full.count(1) / max(len(after_full), 1)
+    streaks, unseen_misses = [0], 0.0  # in tokens, with the miss that ends each
+    for tokens in steps:
+        streaks[-1] += tokens
+        if tokens < full:
+            streaks.append(0)
+        elif (unseen_misses := unseen_misses + unseen_miss_rate) >= 1:
+            unseen_misses -= 1
+            streaks.append(0)
     return {n: sum(streaks) / sum(math.ceil(streak / (1 + n)) for streak in streaks) for n in lengths}
+
+
+def _tokens_by_step(request: Counts) -> Iterator[int]:
+    """A step without drafts is no round, and yields one token."""
+    position = 1
+    for one in request.rounds:
+        yield from [1] * (one.position - position)
+        yield 1 + one.accepted
+        position = one.position + 1 + one.accepted
+    yield from [1] * (len(request.output) - position)

@@ -79,7 +79,7 @@ class GraphPlanner:
         settings = settings.with_values({DRAFT: self.drafting.name})
         cover = batches.largest_batch(settings)  # other lengths give other batches
         if (key := (cover, limits)) not in self._schedules:
-            costs = {length: self._trusted(self.costs[length]) for length in self.drafting.yields}
+            costs = {length: self._paced(self.costs[length]) for length in self.drafting.yields}
             histogram = batches.histogram_for(settings)
             self._schedules[key] = cheapest_schedule(histogram, costs, self.drafting.yields, limits, cover)
         solved = self._schedules[key]
@@ -142,6 +142,13 @@ class GraphPlanner:
 
     def _trusted(self, costs: Costs) -> Costs:
         return {size: cost for size, cost in costs.items() if size not in self._avoided}
+
+    def _paced(self, costs: Costs) -> Costs:
+        """The host plans one step while the device runs another, so a step takes the longer of the two."""
+        host_ms, trusted = self._batches.host_ms(costs), self._trusted(costs)
+        return {
+            size: replace(cost, step_ms=max(cost.step_ms, host_ms[size])) for size, cost in trusted.items()
+        }
 
     def _usable(self, settings: Settings) -> Costs:
         return self._trusted(self._under(self._steps(settings)))

@@ -179,6 +179,7 @@ class WriteUp:
             draft=graphs.drafting.name,
             tokens_per_step=dict(yields),
             step_ms={n: {size: cost.step_ms for size, cost in graphs.costs[n].items()} for n in yields},
+            host_ms=self.tuning.batches.host_ms(graphs.costs[0]),
             proposed=config.draft.steps if config else (),
         )
 
