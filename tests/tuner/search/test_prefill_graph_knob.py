@@ -52,6 +52,14 @@ def test_the_best_config_holds_the_list_that_won(tokens, overrides, saved, model
     assert yaml.safe_load(Path("run/best.yaml").read_text())["engine"]["prefill_graphs"] == saved
 
 
+def test_a_small_budget_goes_to_the_prefill_chunk_before_the_graphs(modelled, result):
+    modelled.set(device="Modelled GPU", long_prompts=1030)
+    modelled("tune", *QUICK, "search.prefill_chunks=[512]", "out=run")
+    trials = result("run")["trials"]
+    chunk = next(n for n, trial in enumerate(trials) if trial["prefill_chunk"] == 512)
+    assert next(n for n, trial in enumerate(trials) if trial.get("prefill_graphs")) == chunk + 1
+
+
 def test_a_context_roles_steps_follow_from_its_chunk(modelled, result):
     modelled.set(device="Modelled GPU", shared_prefix=700)
     modelled("tune", *QUICK, "search.trials=2", "arm=disaggregated", "context.prefill_chunk=600", "out=run")

@@ -126,7 +126,7 @@ KNOBS = [
         _prefill_graphs,
         "graphs",
         "prefill graphs",
-        priority=2,
+        priority=1,  # after the chunk, since these gain only where launches are slow
         read=_searched_prefill_graphs,
         only_if_auto=True,
     ),
