@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-import triton
 
 from servetune.kernels.attention.paged_kernel import attention_kernel
 from servetune.kernels.attention.prefill_kernel import PAIRS, prefill_kernel
 from servetune.kernels.formats.mxfp8 import round_trip
 from servetune.kernels.launch.chaining import arrival_counters, chaining, describe_gpu
 from servetune.kernels.launch.gpu import Gpu
+from servetune.kernels.launch.sizes import next_power_of_2
 from servetune.kernels.launch.spare_rows import empty_input
 
 _MOST_SPLITS = 32
@@ -83,7 +83,7 @@ def attention_tile(queries: torch.Tensor, keys: torch.Tensor, rows: PagedRows, g
     _, page_size, kv_heads, _ = keys.shape
     row_count, pages = rows.page_table.shape
     pairs = tokens * heads // kv_heads
-    roomy = triton.next_power_of_2(dim) * queries.element_size() <= 256 and gpu.shared_bytes > 128 << 10
+    roomy = next_power_of_2(dim) * queries.element_size() <= 256 and gpu.shared_bytes > 128 << 10
     fp8 = keys.element_size() == 1
     if roomy and pairs > 256 * row_count:
         return AttentionTile(128, 128 if fp8 else 64, splits=1, warps=8, stages=2 if fp8 else 5)
@@ -109,7 +109,7 @@ def paged_attention_triton(
     tokens, heads, dim = queries.shape
     _, page_size, kv_heads, _ = keys.shape
     group, row_count = heads // kv_heads, len(rows.context_lengths)
-    padded_dim = max(32, triton.next_power_of_2(dim))
+    padded_dim = max(32, next_power_of_2(dim))
     blocks = tokens * group // tile.block_q + row_count
     out = empty_input(queries, queries.shape)
     partials = arrivals = None

@@ -11,6 +11,7 @@ from servetune.kernels.formats import fp8
 from servetune.kernels.formats.fp8 import Scaling
 from servetune.kernels.formats.mxfp8 import encode_elements
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.sizes import cdiv, next_power_of_2
 
 _LEAST_PEAK, _LARGEST = tl.constexpr(fp8.LEAST_PEAK), tl.constexpr(fp8.LARGEST)
 NO_TARGET = None, None, False  # follows a plain tensor, in place of the rest of `as_target`
@@ -53,7 +54,7 @@ def quantize_input_reference(x: torch.Tensor, scaling: Scaling) -> Fp8Input:
 def quantize_input_triton(x: torch.Tensor, scaling: Scaling) -> Fp8Input:
     tokens, k = x.shape
     out, (block, warps) = Fp8Input.empty(tokens, k, scaling, x), block_and_warps(k, scaling)
-    _quantize_input_kernel[(tokens, triton.cdiv(k, block))](
+    _quantize_input_kernel[(tokens, cdiv(k, block))](
         x.contiguous(), *out.as_target(scaling), k, block, num_warps=warps, **chaining(x.device)
     )
     return out
@@ -61,7 +62,7 @@ def quantize_input_triton(x: torch.Tensor, scaling: Scaling) -> Fp8Input:
 
 def block_and_warps(k: int, scaling: Scaling) -> tuple[int, int]:
     """A program must see all the values that a scale depends on."""
-    block = max(triton.next_power_of_2(k), fp8.BLOCK)
+    block = max(next_power_of_2(k), fp8.BLOCK)
     block = min(block, 1024) if scaling.by_block or scaling.fixed else block
     return block, min(max(block // 512, 4), 16)
 

@@ -16,6 +16,7 @@ from servetune.kernels.formats.fp8_input import (
 )
 from servetune.kernels.formats.mxfp8 import round_trip, rounded_if
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.sizes import cdiv
 from servetune.kernels.launch.spare_rows import empty_input
 
 _BLOCK = 1024
@@ -79,7 +80,7 @@ def _launch(
     to_mxfp8: bool = False,
 ) -> None:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    _silu_and_mul_kernel[(tokens, triton.cdiv(width, block))](
+    _silu_and_mul_kernel[(tokens, cdiv(width, block))](
         *(gate_up.contiguous(), *target, *((clamp.alpha, clamp.limit) if clamp else (None, None))),
         *(width, block, to_mxfp8),
         num_warps=warps,

@@ -8,6 +8,7 @@ from servetune.kernels.formats.fp8 import BLOCK, Scaling
 from servetune.kernels.formats.fp8_input import NO_TARGET, Fp8Input, quantize_input_reference, store_quantized
 from servetune.kernels.formats.mxfp8 import round_trip, rounded_if
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.sizes import next_power_of_2
 from servetune.kernels.launch.spare_rows import empty_input
 
 
@@ -78,7 +79,7 @@ def _launch(
     tokens, hidden = residual.shape
     residual = residual.contiguous()
     summed = residual if update is None else torch.empty_like(residual)
-    block = max(triton.next_power_of_2(hidden), BLOCK)
+    block = max(next_power_of_2(hidden), BLOCK)
     _add_rms_norm_kernel[(tokens,)](
         *(residual, None if update is None else update.contiguous(), weight, summed, *target),
         *(eps, hidden, block, to_mxfp8),

@@ -9,6 +9,7 @@ import triton.language as tl
 from servetune.kernels.formats.mxfp8 import encode_elements
 from servetune.kernels.fused.norm import rms_norm_reference
 from servetune.kernels.launch.chaining import await_earlier_kernels, chaining
+from servetune.kernels.launch.sizes import next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,10 @@ def rope_and_store_triton(
         PAGE_STRIDE=keys.stride(0),
         KV_HEADS=kv_heads,
         GROUP=group,
-        PADDED_GROUP=triton.next_power_of_2(group),
+        PADDED_GROUP=next_power_of_2(group),
         TURNED=places.cos.shape[1],
         HALF=dim // 2,
-        PADDED_HALF=triton.next_power_of_2(dim // 2),
+        PADDED_HALF=next_power_of_2(dim // 2),
         num_warps=1 if group <= 4 else 4,
         **chaining(qkv.device),
     )
