@@ -16,13 +16,14 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import mock_engine
-from queues import LONG_TAILED, STEADY, Queue
+from batching_queue import BATCHING, BatchingQueue
+from queues import LONG_TAILED, STEADY, STEP_S, Queue
 from servetune.tuner.analysis.capacity import estimate
 from servetune.tuner.search.capacity.rates import Goal, RateSearch
 from servetune.tuner.traffic.offers import Offer
 
 QUEUES = {"steady": STEADY, "long-tailed": LONG_TAILED}
-SEEDS, STEP_S, ROWS = range(200), 0.002, 2000
+SEEDS, ROWS = range(200), 2000
 
 
 def searched(queue, seed, budget):
@@ -32,9 +33,9 @@ def searched(queue, seed, budget):
 
 
 def swept(queue, seed, requests):
-    """It is told the throughput for free, and the product's own fit reads it."""
+    """It is told the throughput for free."""
     rates, count = queue.throughput * np.linspace(0.1, 1, 10), round(requests / 10)
-    return estimate([queue.serve(Offer(rate, count, count, n), seed) for n, rate in enumerate(rates)], 0.9)
+    return [queue.serve(Offer(rate, count, count, n), seed) for n, rate in enumerate(rates)]
 
 
 def show(name, requests, found, truth):
@@ -52,14 +53,18 @@ def show_searches(name, queue, budget, truth):
 
 
 def simulated():
-    for name, queue in QUEUES.items():
+    for name, queue in (QUEUES | {"batching": BATCHING}).items():
         truth = queue.capacity()
         spent = show_searches(f"{name}, search", queue, 10_000, truth)
-        for requests in (spent, 2 * spent):
-            show(f"{name}, sweep", requests, [swept(queue, seed, requests) for seed in SEEDS], truth)
+        sweeps = [swept(queue, seed, 2 * spent) for seed in SEEDS]  # which the product's own fit reads
+        for title, burstiness in {"sweep": None, "sweep, corrected for luck": 1}.items():
+            show(f"{name}, {title}", 2 * spent, [estimate(runs, 0.9, burstiness) for runs in sweeps], truth)
         show_searches(f"{name}, search on a CPU's budget", queue, 600, truth)
-    loose = Queue(8, 0.1, 0.5, 2000)
-    show_searches("loose, search", loose, 10_000, loose.capacity())
+    for name, queue in {
+        "loose": Queue(8, 0.1, 0.5, 2000),
+        "large batches": BatchingQueue(400, 30, 256),
+    }.items():
+        show_searches(f"{name}, search", queue, 10_000, queue.capacity())
 
 
 def http():

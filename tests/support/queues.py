@@ -1,6 +1,7 @@
 """Servers whose queues are known: some slots, each of which serves one request at a time, in order."""
 
 import heapq
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from servetune.tuner.config.sections.limits import GoodputConfig
 from servetune.tuner.trials.measurement import RequestRecord
+
+STEP_S = 0.002  # for each output token
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,9 @@ class Queue:
         lengths = self.lengths(rng, offer.count).tolist()
         arrivals = rng.exponential(1 / (offer.rate or 1), offer.count).cumsum()
         times = zip(*self.times(offer, arrivals, lengths), strict=True)
-        records = [RequestRecord([], [1], *each, n) for n, each in enumerate(times)]
+        records = [
+            RequestRecord([1], [1] * math.ceil(lengths[n] / STEP_S), *each, n) for n, each in enumerate(times)
+        ]
         return rate_run(records, offer, self.limits, attainment)
 
     @cache  # noqa: B019

@@ -20,8 +20,17 @@ _NOTABLE_LAG_MS, _NOTABLE_SHARE_OF_A_LIMIT = 5, 0.1
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """A run's requests, in the order of their arrival."""
+
+    sent_s: tuple[float, ...]
+    lengths: tuple[tuple[int, int], ...]  # of the prompt and the output
+    first_counted: int
+
+
+@dataclass(frozen=True)
 class RateRun:
-    """A study stores these, and not the requests."""
+    """A study stores these, and not the requests' tokens."""
 
     rate: float | None  # None for a closed loop
     arrivals: int
@@ -40,6 +49,7 @@ class RateRun:
         default_factory=dict
     )  # by limit, at the attainment's percentile
     metrics: Metrics = field(default_factory=dict)
+    traffic: Traffic | None = None  # if each arrival was one request, and none failed
 
     @property
     def attainment(self) -> float:
@@ -48,6 +58,11 @@ class RateRun:
     @property
     def miss_share(self) -> float:
         return max(1 - self.attainment, _GROWING_MISSES * self.is_growing)
+
+    @property
+    def surely_served(self) -> float:
+        """A rate that the server can keep up with. A refusal ends a request without serving it."""
+        return 0 if FAILED in self.causes else self.served_rate * (1 - 2 / math.sqrt(self.arrivals))
 
     def holds(self, attainment: float) -> bool:
         return self.attainment >= attainment and not (self.is_growing or self.was_stopped)
@@ -78,6 +93,8 @@ def rate_run(
     backlog = np.arange(len(sent)) - np.searchsorted(np.sort(ended), sent)
     # Until the first requests have ended, any server only fills up.
     filled = max(margin, min(np.percentile((ended - sent)[: len(sent) // 10 + 1], 90), last_arrival / 2))
+    is_plain = rate and len(opened) == len(records) and not any(record.failure for record in records)
+    lengths = tuple((len(record.prompt_token_ids), record.output_length) for record in records)
     return RateRun(
         rate,
         len(opened),
@@ -94,6 +111,7 @@ def rate_run(
         latency_ms={
             name: _ranked(ratios, failed, good, dict(limits)[name]) for name, ratios in by_limit.items()
         },
+        traffic=Traffic(tuple(sent.tolist()), lengths, int(is_counted.argmax())) if is_plain else None,
     )
 
 

@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from batching_queue import BATCHING, BatchingQueue
 from queues import LONG_TAILED, STEADY, Queue
+from servetune.tuner.analysis.attainment import FAILED
 from servetune.tuner.search.capacity.crossing import Crossing
 from servetune.tuner.search.capacity.rates import Goal, RateSearch
 from servetune.tuner.search.capacity.sizing import capacity_of
@@ -29,7 +31,7 @@ def test_the_interval_holds_the_truth(name):
     found = [searched(queue, seed)[0].found for seed in range(200)]
     assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9
     assert np.mean([abs(each.rate / truth - 1) <= 0.1 for each in found]) >= 0.9
-    assert np.median([each.width for each in found]) < {"steady": 0.1, "long-tailed": 0.3}[name]
+    assert np.median([each.width for each in found]) < {"steady": 0.1, "long-tailed": 0.165}[name]
 
 
 @pytest.mark.parametrize("start", [0.5, 5000])
@@ -56,6 +58,32 @@ def test_a_growing_backlog_is_no_pass_though_every_request_is_good(seed):
 def test_a_short_run_that_only_fills_the_server_holds():
     roomy = Queue(64, 0.3, 0, 50)
     assert sum(roomy.serve(Offer(126, 100, 100), seed).holds(0.9) for seed in range(40)) >= 36
+
+
+def test_a_batchs_slow_swing_is_no_growth_at_a_rate_that_the_server_has_outrun():
+    search = RateSearch(GOAL, BATCHING.serve)
+    draws = [draw for draw in range(60) if BATCHING.serve(Offer(35, 400, 400, draw)).is_growing]
+    search.offer(35, 400, draws[0])
+    assert not search.held
+    search.offer(1.3 * BATCHING.throughput, 2000, 0)
+    assert [run.is_growing for run in search.runs] == [False, True]
+    assert search.highest_held == 35
+
+
+def test_a_server_that_refuses_quickly_has_not_outrun_anything():
+    growing = Queue(8, 0.1, 0, ttft_ms=60_000).serve(Offer(100, 1000, 1000))
+    refusing = replace(growing, rate=400, served_rate=400, causes={FAILED: 700}, is_growing=False)
+    search = RateSearch(GOAL, lambda offer: growing if offer.rate == 100 else refusing)
+    for rate in (100, 400):
+        search.offer(rate, 1000, 1)
+    assert search.runs[0].is_growing
+
+
+@pytest.mark.thorough
+def test_a_large_batch_that_is_still_filling_does_not_put_the_interval_below_the_truth():
+    queue = BatchingQueue(tpot_ms=30, max_batch=256)
+    truth = queue.capacity(count=60_000)
+    assert sum(searched(queue, seed)[0].found.high < truth for seed in range(30)) <= 2
 
 
 def test_beyond_the_clients_reach_the_answer_is_a_lower_bound(configs):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import scipy  # its `stats` takes seconds, and so loads only when it is used
@@ -35,11 +35,14 @@ class Goal:
     most_requests: int
     lap: int | None = None  # the conversations of a trace, which is sent whole
     most_clients: int = MAX_REQUESTS
+    burstiness: float | None = 1.0  # of random arrivals
 
     @classmethod
     def of(cls, config: Config) -> "Goal":
         capacity, lap = config.capacity, config.workload.requests if config.workload.replay else None
-        return cls(capacity.attainment, capacity.width, capacity.max_requests, lap, config.most_in_flight)
+        burstiness = None if lap else config.workload.burstiness
+        limits = capacity.attainment, capacity.width, capacity.max_requests
+        return cls(*limits, lap, config.most_in_flight, burstiness)
 
 
 @dataclass
@@ -99,6 +102,12 @@ class RateRuns:
             self.offer(rate, count, draw)
         else:
             self.runs.append(run)
+            self._clear_swings()
+
+    def _clear_swings(self) -> None:
+        """A short run takes a batch's slow swing for growth. No backlog lasts below a served rate."""
+        served = max(run.surely_served for run in (*self.runs, *self.others))
+        self.runs = [replace(run, is_growing=False) if (run.rate or 0) < served else run for run in self.runs]
 
     def within_the_clients_reach(self, rate: float) -> float:
         """Half way to the lowest rate at which the client fell behind, if this one is beyond that."""
@@ -132,7 +141,7 @@ class RateSearch(RateRuns):
 
     @property
     def found(self) -> Estimate | None:
-        return estimate(self.runs, self.goal.attainment) if self.is_bracketed else None
+        return estimate(self.runs, self.goal.attainment, self.goal.burstiness) if self.is_bracketed else None
 
     @property
     def has_only_short_runs(self) -> bool:
@@ -146,7 +155,7 @@ class RateSearch(RateRuns):
             has_seen_enough = (
                 found and narrowing >= _FEWEST_NARROWING_RUNS and self.spent >= _BURSTS_IN_ALL * found.burst
             )
-            if found and has_seen_enough and found.width <= self.goal.width:
+            if found and has_seen_enough and not self.has_only_short_runs and found.width <= self.goal.width:
                 return "narrow"
             if self.has_a_slow_client:
                 return "busy_client"

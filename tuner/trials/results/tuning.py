@@ -82,7 +82,7 @@ class ScheduleFindings(Stored):
     draft: str
     tokens_per_step: dict[int, float]  # modelled from the acceptance at the longest length
     step_ms: dict[int, dict[int, float]]  # then by graph size
-    host_ms: dict[int, float] = {}  # by graph size alone; no step is quicker than this
+    host_ms: dict[int, float] = Field(default_factory=dict)  # by graph size; no step is quicker
     proposed: Sequence[tuple[int, int]]  # empty if drafting pays at no batch
 
 
