@@ -1,6 +1,6 @@
 """The draft schedule that a study proposed, against every fixed length, at 1, 8, 64 and 256 clients.
 
-usage: python tests/benchmarks/schedule_against_fixed.py STUDY_FOLDER [REPEATS]
+usage: python tests/benchmarks/schedule_against_fixed.py STUDY_FOLDER [REPEATS [LENGTH...]]
 
 All sides have the study's best graph list and the same prefill graphs. They stay loaded and take turns, so
 that each captures its graphs once, where `servetune compare` would capture them for every run.
@@ -27,7 +27,7 @@ def tokens_per_second(engine, conversations, clients):
     return sum(len(r.output_token_ids) for r in records) / max(r.finished_s for r in records)
 
 
-def main(study, repeats="4"):
+def main(study, repeats="4", *lengths):
     result = TuneResult.model_validate_json(Path(study, "result.json").read_text())
     changes = {"engine.prefill_graphs": PREFILL_GRAPHS, "workload.requests": max(REQUESTS.values())}
     config = result.served_config.changed(changes)
@@ -35,7 +35,7 @@ def main(study, repeats="4"):
     conversations, _ = conversations_and_notices(config.workload, builder.source, config.seed)
     sides = {"schedule": {"draft.schedule": result.schedule.proposed}} | {
         f"length {length}": {"draft.schedule": None, "draft.length": length}
-        for length in result.schedule.tokens_per_step
+        for length in map(int, lengths or result.schedule.tokens_per_step)
     }
     context, engines = max(conversation.longest for conversation in conversations), {}
     for name, draft in sides.items():
