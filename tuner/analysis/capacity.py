@@ -57,6 +57,11 @@ class Estimate:
         return self.quantile(0.975)
 
     @property
+    def is_shallow(self) -> bool:
+        """Its slope is about the least that is tried, so the true line may be flatter and cross far lower."""
+        return bool(self.slope < 1.5 * _SLOPES[0])
+
+    @property
     def width(self) -> float:
         return (self.high - self.low) / self.rate
 

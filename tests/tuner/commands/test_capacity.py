@@ -44,6 +44,17 @@ def test_a_search_of_short_runs_says_that_its_rate_may_be_too_high(queue, result
     assert [warning["code"] for warning in result("run")["warnings"]] == ["short_runs"]
 
 
+def test_bursts_that_miss_at_any_rate_get_a_warning(queue, result):
+    bursty = (
+        "workload.rate=10",
+        "workload.burstiness=0.02",
+        "goodput.ttft_ms=300",
+        "capacity.max_requests=6000",
+    )
+    queue("capacity", *QUEUE, *bursty)
+    assert [warning["code"] for warning in result("run")["warnings"]] == ["shallow_limit"]
+
+
 def test_an_interrupted_search_goes_on_to_the_same_answer(queue, result, monkeypatch):
     queue("capacity", *QUEUE, "out=whole")
     offers, served = queue.calls("offer"), runs._served

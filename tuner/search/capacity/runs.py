@@ -99,6 +99,7 @@ def _served(job: Job[Any], trial: Trial, offer: Offer) -> RateRun:
 
 def _remark(job: Job[Any], config: Config, search: RateSearch, capacity: Capacity, ending: Ending) -> None:
     more = "search.timeout_s" if not search.has_time() else "capacity.max_requests"
+    found = search.found
     if ending == "busy_client":
         job.warn("busy_client", f"The search ended early, since {slow_client(search)}.")
     elif ending == "spent" and capacity.rate and not capacity.high:
@@ -109,7 +110,10 @@ def _remark(job: Job[Any], config: Config, search: RateSearch, capacity: Capacit
     elif search.is_bracketed and search.has_only_short_runs:
         text = "No run was long enough for a queue to settle, so the capacity may lie below the interval."
         job.warn("short_runs", f"{text} Raise {more}, so that the search sends thousands of requests.")
-    elif ending == "spent" and (found := search.found) and found.width > search.goal.width:
+    elif found and found.is_shallow:
+        text = "Misses hardly fall with the rate, so the capacity may lie well below the interval."
+        job.warn("shallow_limit", f"{text} Look for bursts or long requests that miss a limit at any rate.")
+    elif ending == "spent" and found and found.width > search.goal.width:
         job.note(
             f"The interval spans {found.width:.0%} of the rate, above capacity.width. For less, raise {more}."
         )
