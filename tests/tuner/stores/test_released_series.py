@@ -38,8 +38,11 @@ def test_the_reference_gates_speed(released, result):
 
 def test_the_capacity_resumes_and_every_result_opens(released, servetune, result):
     released("capacity", *CAPACITY, "out=again")
-    assert released.entries() == []
-    assert result("again")["capacity"]["rate"] == pytest.approx(result("sized")["capacity"]["rate"])
+    stored, resumed = (result(run)["capacity"] for run in ("sized", "again"))
+    assert resumed["curve"] == stored["curve"]
+    assert stored["low"] < resumed["rate"] < stored["high"]
+    # The rate is estimated anew from the stored runs, so only the last pass, at that rate, is measured.
+    assert released.calls("offer") == [[pytest.approx(resumed["rate"]), 24, 0]]
     for run in ("first", "sized", "trend"):
         assert servetune("report", f"report.from={run}").code == 0
         assert api.load(run).passed
