@@ -94,7 +94,6 @@ def rate_run(
     # Until the first requests have ended, any server only fills up.
     filled = max(margin, min(np.percentile((ended - sent)[: len(sent) // 10 + 1], 90), last_arrival / 2))
     is_plain = rate and len(opened) == len(records) and not any(record.failure for record in records)
-    lengths = tuple((len(record.prompt_token_ids), record.output_length) for record in records)
     return RateRun(
         rate,
         len(opened),
@@ -111,7 +110,7 @@ def rate_run(
         latency_ms={
             name: _ranked(ratios, failed, good, dict(limits)[name]) for name, ratios in by_limit.items()
         },
-        traffic=Traffic(tuple(sent.tolist()), lengths, int(is_counted.argmax())) if is_plain else None,
+        traffic=_traffic(records, int(is_counted.argmax())) if is_plain else None,
     )
 
 
@@ -121,6 +120,11 @@ def measured_rate_run(run: Measurement, offer: Offer, config: Config) -> RateRun
     found = rate_run(run.requests, offer, limits, config.capacity.attainment, not config.workload.replay)
     is_late = lag_ms > max(_NOTABLE_LAG_MS, _NOTABLE_SHARE_OF_A_LIMIT * min(ms for _, ms in limits if ms))
     return replace(found, client_lag_ms=lag_ms * is_late, metrics=derive(run))
+
+
+def _traffic(records: Sequence[RequestRecord], first_counted: int) -> Traffic:
+    lengths = tuple((len(record.prompt_token_ids), record.output_length) for record in records)
+    return Traffic(tuple(record.sent_s for record in records), lengths, first_counted)
 
 
 def _ranked(ratios: np.ndarray, failed: np.ndarray, rank: int, limit_ms: float) -> float | None:

@@ -107,7 +107,7 @@ def _remark(job: Job[Any], config: Config, search: RateSearch, capacity: Capacit
         job.warn("no_upper_bound", f"{text} Raise {more}, or tighten the limits.")
     elif ending == "spent" and not capacity.rate:
         job.warn("search_cut_short", f"The search ended before it had tried a low rate. Raise {more}.")
-    elif search.is_bracketed and search.has_only_short_runs:
+    elif found and search.has_only_short_runs:
         text = "No run was long enough for a queue to settle, so the capacity may lie below the interval."
         job.warn("short_runs", f"{text} Raise {more}, so that the search sends thousands of requests.")
     elif found and found.is_shallow:

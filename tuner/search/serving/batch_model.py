@@ -6,6 +6,7 @@ It serves the graph solver, which alone knows knobs by their names.
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,18 @@ class BatchModel:
         self._host_ms = steps.host_ms_by_batch if steps else {}
 
     def host_ms(self, sizes: Iterable[int]) -> dict[int, float]:
-        """The host's work for a step. The line passes over its stalls, and ends at the largest batch seen."""
-        batches, times = list(self._host_ms), list(self._host_ms.values())
+        """The host's work for a step. It grows no further than the largest batch seen."""
+        (fixed, per_row), largest = self._host_line, max(self._host_ms, default=0)
+        return {size: fixed + per_row * min(size, largest) for size in sizes}
+
+    @cached_property
+    def _host_line(self) -> tuple[float, float]:
+        """Milliseconds for a step and for each row. Medians pass over the host's stalls."""
+        batches, times = np.array(list(self._host_ms)), np.array(list(self._host_ms.values()))
         if len(batches) < 2:
-            return dict.fromkeys(sizes, sum(times))
+            return float(times.sum()), 0.0
         per_row = max(scipy.stats.siegelslopes(times, batches).slope, 0)
-        fixed = np.median(np.array(times) - per_row * np.array(batches))
-        return {size: float(fixed + per_row * min(size, max(batches))) for size in sizes}
+        return float(np.median(times - per_row * batches)), float(per_row)
 
     def values_of(self, name: str) -> Sequence[Any]:
         return self._choices.get(name, [self.default[name]])
