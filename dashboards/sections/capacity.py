@@ -36,6 +36,8 @@ def answer(capacity: Capacity, config: Config) -> Iterator[str]:
     if capacity.binding:
         yield _binding(capacity.binding, config)
     yield from _sizes(capacity, config.capacity.demand, config.cost.gpu_hour)
+    if config.backend.name == "builtin":
+        yield "This is the engine alone. Its server may hold less, so size replicas with backend=servetune."
 
 
 def _sizes(capacity: Capacity, demand: float | None, price: float | None) -> Iterator[str]:

@@ -33,6 +33,7 @@ def test_the_answer_has_a_rate_replicas_and_a_cost(queue, result, mlflow_runs):
     assert {point["holds"] for point in found["curve"]} == {True, False}
     assert all({"rate", "attainment", "ttft_ms_p99"} <= set(point) for point in found["curve"])
     assert f"needs {found['replicas']} replicas" in outcome.stdout
+    assert "size replicas with backend=servetune" in outcome.stdout
     assert Path("run/report.md").read_text().startswith("**One replica holds")
     (parent,) = [run for run in mlflow_runs() if "mlflow.parentRunId" not in run.data.tags]
     assert parent.data.metrics["capacity_req_s"] == found["rate"]

@@ -308,3 +308,16 @@ def test_tuning_for_capacity_finds_the_faster_flag(ask, result):
     assert (found["verdict"], best()["args"]) == ("improved", {"gear": 2})
     assert found["saving"]["gpus"] > 0
     assert "only rank the trials" in Path("run/report.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_a_shortlist_for_capacity_is_sized_on_the_engine(ask, modelled, result):
+    """Our runtime would hold 80 requests a second, and the engine's four slots serve 20 at most."""
+    modelled.set(request_s=0.1)
+    work = ["model.path=model", "draft=none", "engine.max_batch=8", *SMALL, "out=run"]
+    goal = ["search.objective=capacity", "goodput.ttft_ms=400", "capacity.max_requests=200"]
+    search = ["search.where=shortlist", "search.trials=1"]
+    outcome = modelled("tune", *started(slots=4, step_s=0.1, drafts=0), *work, *goal, *search)
+    found = result("run")
+    assert found["capacity"]["rate"] < 40 < found["trials"][0]["metrics"]["capacity_req_s"]
+    assert "the engine alone" not in outcome.stdout
