@@ -63,6 +63,7 @@ def simulated():
     for name, queue in {
         "loose": Queue(8, 0.1, 0.5, 2000),
         "large batches": BatchingQueue(400, 30, 256),
+        "full batches": BatchingQueue(prompt_token_s=1.5e-5),
     }.items():
         show_searches(f"{name}, search", queue, 10_000, queue.capacity())
 
