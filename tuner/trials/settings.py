@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from servetune.kernels.gemm.tiles import Tiles
 from servetune.tuner.base.text import as_typed
+from servetune.tuner.config.graph_lists import default_sizes
 from servetune.tuner.config.schema import Config
 from servetune.tuner.config.sections.serving import GraphsConfig
 from servetune.tuner.trials.trial import Trial
@@ -53,13 +54,15 @@ class Settings:
     has_graphs: bool = True  # or else the engine keeps its own list, and ours is empty
     # By config key, what a fresh start needs beside the knobs, to run as this trial did.
     pinned: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    _given_sizes: tuple[int, ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def default(cls, config: Config, knobs: Sequence[StudyKnob]) -> "Settings":
         values = tuple(frozen(knob.default) for knob in knobs)
         if config.backend.base == "stock":
             return cls((), True, values, tuple(knobs), has_graphs=False)
-        return cls(config.graphs.batch_sizes, config.graphs.padding, values, tuple(knobs))
+        sizes = config.graphs.batch_sizes
+        return cls(sizes, config.graphs.padding, values, tuple(knobs), _given_sizes=sizes)
 
     def __getitem__(self, name: str) -> Any:
         return next(value for knob, value in self.items() if knob.name == name)
@@ -74,6 +77,15 @@ class Settings:
     @property
     def keeps_the_load(self) -> bool:
         return all(knob.is_default(value) for knob, value in self.items() if knob.is_load)
+
+    @property
+    def configured_sizes(self) -> tuple[int, ...]:
+        """A list that reaches the batch limit grows with it, or the larger batches would run eagerly."""
+        sizes = self._given_sizes
+        for knob, limit in self.items():
+            if knob.key == "engine.max_batch" and sizes and knob.default <= sizes[-1] < limit:
+                return (*sizes, *(size for size in default_sizes(limit) if size > sizes[-1]))
+        return sizes
 
     def in_effect(self) -> list[tuple[StudyKnob, Any]]:
         """Without those that are left to the engine, and the features that stay off."""
@@ -90,8 +102,11 @@ class Settings:
         turned = tuple(frozen(values.get(knob.name, value)) for knob, value in self.items())
         changed = replace(self, values=turned, pinned={})
         by_key = {knob.key: value for knob, value in changed.items() if self.has_graphs}
+        sizes = by_key.get("graphs.batch_sizes", self.batch_sizes)
+        configured = self._given_sizes if "graphs.batch_sizes" in by_key else self.configured_sizes
         return changed.with_graphs(
-            by_key.get("graphs.batch_sizes", self.batch_sizes), by_key.get("graphs.padding", self.padding)
+            changed.configured_sizes if sizes == configured else sizes,
+            by_key.get("graphs.padding", self.padding),
         )
 
     def with_graphs(self, batch_sizes: Iterable[int], padding: bool) -> "Settings":

@@ -43,6 +43,16 @@ def test_tune_varies_our_own_keys_on_it(ask, result):
 
 
 @pytest.mark.thorough
+def test_a_trial_with_a_higher_batch_limit_starts_with_graphs_for_it(ask):
+    limits = ["engine.max_batch=4", "search.max_batches=[2,16]", "search.prefill_chunks=[]", "draft=none"]
+    quick = ["search.trials=3", "search.confirm_repeats=2", "workload.requests=4", "workload.max_tokens=2"]
+    ask("tune", *STAND_IN, *limits, *quick)
+    configs = [start["config"] for start in starts()[:3]]
+    lists = {config["engine"]["max_batch"]: config["graphs"]["batch_sizes"] for config in configs}
+    assert lists == {4: [1, 2, 4], 2: [1, 2, 4], 16: [1, 2, 4, 8, 16]}
+
+
+@pytest.mark.thorough
 def test_it_confirms_a_shortlist_on_the_tuned_tiles_and_can_take_the_gpus_lock(
     ask, modelled, monkeypatch, tmp_path
 ):

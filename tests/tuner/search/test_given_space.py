@@ -53,6 +53,14 @@ def test_only_the_given_keys_are_searched_and_the_winner_runs_again(modelled, re
     assert servetune("measure", "--config-dir", "run", "--config-name", "best").code == 0
 
 
+def test_a_higher_batch_limit_wins_with_graphs_for_its_batches(modelled, result):
+    space = ["+search.space.engine.max_batch=[32]", "search.only_space=true", "search.max_graphs=2"]
+    load = ["engine.max_batch=4", "workload.concurrency=32", "workload.requests=64"]
+    modelled("tune", *space, *load, *QUICK, "out=run")
+    saved = yaml.safe_load(Path("run/best.yaml").read_text())
+    assert (saved["engine"]["max_batch"], saved["graphs"]["batch_sizes"]) == (32, [1, 2, 4, 8, 16, 24, 32])
+
+
 def test_a_named_study_keeps_its_space(modelled):
     study = [*QUICK, "search.study=mine", "search.trials=1"]
     modelled("tune", *study, "+search.space.kv.page_size=[8]")

@@ -155,3 +155,15 @@ def test_batches_follow_the_limit_only_if_they_had_reached_it(configs):
             doubled,
             halved,
         ]
+
+
+@pytest.mark.parametrize(
+    ("given", "grown"), [([2, 4], (2, 4, 8, 12)), ([2, 32], (2, 32)), ([2], (2,)), ([], ())]
+)
+def test_only_a_configured_list_that_reaches_the_batch_limit_follows_it(given, grown, configs):
+    (config,) = configs("engine.max_batch=4", f"graphs.batch_sizes={given}".replace(" ", ""))
+    default = default_settings(config)
+    raised = default.with_values({"max_batch": 12})
+    assert raised.batch_sizes == raised.with_values({"prefill_chunk": 64}).batch_sizes == grown
+    assert raised.with_values({"max_batch": 4}) == default
+    assert default.with_graphs([3, 4], padding=True).with_values({"max_batch": 12}).batch_sizes == (3, 4)

@@ -97,7 +97,8 @@ class Standings:
         settings, given = scored.settings, self.default.settings
         if "graphs" in self._search.space:  # the user has listed these
             return True
-        return (settings.batch_sizes, settings.padding) == (given.batch_sizes, given.padding) or (
+        is_configured = settings.batch_sizes in (given.batch_sizes, settings.configured_sizes)
+        return (is_configured and settings.padding == given.padding) or (
             scored.trial.config.decode_graphs <= self._search.max_graphs
             and settings.padding in self._search.paddings
         )
