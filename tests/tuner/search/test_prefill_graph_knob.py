@@ -1,5 +1,6 @@
 """`tune` extends the prefill graphs to the steps that its traffic has."""
 
+import json
 import random
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from server_fixtures import started
+from servetune.tuner.processes.visible_gpus import VisibleGpu
 from servetune.tuner.search.serving.prefill_sizes import extended_sizes
 
 CONFIGURED = [32, *range(64, 513, 64)]
@@ -64,3 +67,14 @@ def test_a_context_roles_steps_follow_from_its_chunk(modelled, result):
     modelled.set(device="Modelled GPU", shared_prefix=700)
     modelled("tune", *QUICK, "search.trials=2", "arm=disaggregated", "context.prefill_chunk=600", "out=run")
     assert result("run")["space"]["prefill_graphs"] == [None, [*CONFIGURED, 608]]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("tokens", "longer"), [(1030, [[*CONFIGURED, 768, 1056]]), (300, [])])
+def test_a_servers_steps_follow_from_its_prompts(tokens, longer, ask, result, monkeypatch):
+    gpus = [VisibleGpu("0", "GPU")]
+    monkeypatch.setattr("servetune.tuner.backends.servers.backend.visible_gpus", lambda: gpus)
+    Path("p.jsonl").write_text(f"{json.dumps({'prompt_token_ids': [7] * tokens})}\n" * 4)
+    small = ["workload.max_tokens=2", "search.trials=1", "kv.prefix_cache=false"]
+    ask("tune", *started(), "backend.base=export", *small)
+    assert result("run")["space"]["prefill_graphs"] == [None, *longer]

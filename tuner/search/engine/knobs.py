@@ -200,7 +200,7 @@ _OF_OUR_CONFIG = [
     *(
         replace(knob, cost="restart", values=_our_schedules if knob.name == SCHEDULE else knob.values)
         for knob in KNOBS
-        if not knob.is_load and knob.name != "prefill_graphs"
+        if not knob.is_load
     ),
     Knob("graph_sizes", "graphs.batch_sizes", _graph_lists, "restart", "graph sizes"),
     Knob(

@@ -14,11 +14,18 @@ _WORTH_A_TRIAL = 0.1  # of the prefill steps
 
 
 def prefill_steps(config: Config, run: Measurement) -> Mapping[int, int]:
-    """By tokens. A context role's are not counted, so there each prompt is taken to be prefilled alone."""
-    if config.arm.name == "aggregated":
-        return run.steps.prefill_by_tokens if run.steps else {}
-    chunk, lengths = config.context.prefill_chunk, (len(r.prompt_token_ids) for r in run.requests)
-    return Counter(min(length - done, chunk) for length in lengths for done in range(0, length, chunk))
+    """By tokens. A server and a context role count none, so there a step is taken to hold one prompt."""
+    if config.arm.name != "aggregated":
+        chunk, decoding = config.context.prefill_chunk, 0
+    elif run.steps:
+        return run.steps.prefill_by_tokens
+    else:
+        batch = min(config.engine.max_batch, config.most_in_flight)
+        chunk, decoding = config.engine.prefill_chunk, (batch - 1) * (1 + config.draft.tokens)
+    lengths = (len(request.prompt_token_ids) for request in run.requests)
+    return Counter(
+        decoding + min(length - done, chunk) for length in lengths for done in range(0, length, chunk)
+    )
 
 
 def extended_sizes(sizes: Sequence[int], steps: Mapping[int, int], most_planned: int) -> list[int]:
