@@ -7,6 +7,7 @@ that. Run `vllm` in vLLM's environment.
 """
 
 import json
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -46,6 +47,7 @@ def by_ours(folder, texts):
 def by_vllm(folder, texts):
     from vllm import LLM, SamplingParams
 
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # after DEVICE's check, a fork cannot start CUDA
     limits = {"max_model_len": 1024, "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 29}
     llm = LLM(folder, quantization="fp8", gpu_memory_utilization=0.05, enable_prefix_caching=False, **limits)
     prompts = [{"prompt_token_ids": tokens} for tokens in texts]

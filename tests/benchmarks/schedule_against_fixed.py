@@ -4,10 +4,12 @@ usage: python tests/benchmarks/schedule_against_fixed.py STUDY_FOLDER [REPEATS [
 
 All sides have the study's best graph list and the same prefill graphs. They stay loaded and take turns, so
 that each captures its graphs once, where `servetune compare` would capture them for every run.
+REPEATS is one number, or one for each load, such as 4,4,8,40. Runs at 256 clients differ by several per cent.
 """
 
 import statistics
 import sys
+from itertools import cycle
 from pathlib import Path
 
 from servetune.runtime.engine.builder import EngineBuilder
@@ -42,12 +44,12 @@ def main(study, repeats="4", *lengths):
         engines[name], _ = builder.build(engine_spec(config.changed(draft), context))
         tokens_per_second(engines[name], warm_up_of(conversations, max(REQUESTS)), max(REQUESTS))
     print(f"The schedule is {result.schedule.proposed}.")
-    for clients, count in REQUESTS.items():
+    for (clients, count), turns in zip(REQUESTS.items(), cycle(map(int, repeats.split(",")))):
         runs = {name: [] for name in engines}
-        for turn in range(int(repeats)):
+        for turn in range(turns):
             for name in reversed(engines) if turn % 2 else engines:
                 runs[name].append(tokens_per_second(engines[name], conversations[:count], clients))
-        for name, speeds in runs.items() if int(repeats) else ():
+        for name, speeds in runs.items() if turns else ():
             gain = paired_gain(runs["schedule"], speeds)
             change = f"{gain.mean:+.1%} ({gain.low:+.1%} to {gain.high:+.1%})"
             print(f"{clients:3} clients, {name}: {statistics.mean(speeds):9,.0f} tokens/s, {change}")
